@@ -1,0 +1,107 @@
+"""The cache folder. Nothing in it is trusted: what fails its checksum is made again."""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from http.client import HTTPException
+from pathlib import Path
+from urllib.request import urlopen
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from nanokimi.errors import UserError
+
+
+def note(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def progress(task: str, size: int) -> tqdm:
+    """A bar that shows only on a terminal, and only once the job has proved slow."""
+    return tqdm(
+        desc=task, total=size, unit="B", unit_scale=True, leave=False, disable=None, delay=1
+    )
+
+
+def blocks(path: Path) -> Iterator[bytes]:
+    with open(path, "rb") as file, progress(f"checking {path.name}", path.stat().st_size) as bar:
+        while block := file.read(1 << 20):
+            bar.update(len(block))
+            yield block
+
+
+def checksum(path: Path) -> str:
+    digest = hashlib.sha256()
+    for block in blocks(path):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("NANOKIMI_CACHE"):
+        return Path(chosen).expanduser()
+    usual = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME")
+    return Path(usual or Path.home() / ".cache") / "nanokimi"
+
+
+def cached(kind: str, key: object, build: Callable[[Path], object]) -> tuple[Path, dict[str, str]]:
+    """The folder that `build` fills for this key, and the checksums of its files by name."""
+    folder = cache_folder() / kind / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+    seal = folder / "checksums.json"  # written last, so that a killed build leaves none
+
+    def checksums() -> dict[str, str]:
+        return {path.name: checksum(path) for path in folder.iterdir() if path != seal}
+
+    def verified() -> dict[str, str]:
+        with suppress(OSError, ValueError):
+            if json.loads(seal.read_bytes()) == (sums := checksums()):
+                return sums
+        return {}
+
+    if sums := verified():
+        return folder, sums
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if sums := verified():  # another process built it while this one waited
+                return folder, sums
+            shutil.rmtree(folder, ignore_errors=True)
+            try:
+                folder.mkdir()
+                build(folder)
+                seal.write_text(json.dumps(sums := checksums()))
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+    except OSError as error:
+        raise UserError(
+            f"cannot fill the cache in {cache_folder()}: {error}. "
+            "Make room there, or set NANOKIMI_CACHE to another folder."
+        ) from error
+    return folder, sums
+
+
+def download(name: str, urls: list[str], sha256: str, remedy: str) -> Path:
+    """Fetch a small file once, from the first address that serves the expected bytes."""
+
+    def fetch(folder: Path) -> int:
+        failures = ""
+        for url in urls:
+            note(f"downloading {url}")
+            try:
+                with urlopen(url, timeout=10) as response:
+                    content = response.read()
+            except (OSError, HTTPException) as error:
+                failures += f"  {url}: {error}\n"
+                continue
+            if hashlib.sha256(content).hexdigest() == sha256:
+                return (folder / name).write_bytes(content)
+            failures += f"  {url}: not the expected file (its checksum differs)\n"
+        raise UserError(f"cannot download {name}:\n{failures}{remedy}")
+
+    return cached("downloads", sha256, fetch)[0] / name
