@@ -22,10 +22,8 @@ def note(message: str) -> None:
 
 
 def progress(task: str, size: int) -> tqdm:
-    """A bar that shows only on a terminal, and only once the job has proved slow."""
-    return tqdm(
-        desc=task, total=size, unit="B", unit_scale=True, leave=False, disable=None, delay=1
-    )
+    """A bar over bytes. It shows only on a terminal, and only once the job has proved slow."""
+    return tqdm(desc=task, total=size, unit_scale=True, leave=False, disable=None, delay=1)
 
 
 def blocks(path: Path) -> Iterator[bytes]:
@@ -57,33 +55,26 @@ def cached(kind: str, key: object, build: Callable[[Path], object]) -> tuple[Pat
     def checksums() -> dict[str, str]:
         return {path.name: checksum(path) for path in folder.iterdir() if path != seal}
 
-    def verified() -> dict[str, str]:
-        with suppress(OSError, ValueError):
-            if json.loads(seal.read_bytes()) == (sums := checksums()):
-                return sums
-        return {}
-
-    if sums := verified():
-        return folder, sums
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if sums := verified():  # another process built it while this one waited
-                return folder, sums
+            with suppress(OSError, ValueError):
+                if json.loads(seal.read_bytes()) == (sums := checksums()):
+                    return folder, sums
             shutil.rmtree(folder, ignore_errors=True)
             try:
                 folder.mkdir()
                 build(folder)
-                seal.write_text(json.dumps(sums := checksums()))
-            except BaseException:
+            except BaseException:  # give the disk space back
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
+            seal.write_text(json.dumps(sums := checksums()))
+            return folder, sums
     except OSError as error:
         raise UserError(
             f"cannot fill the cache in {cache_folder()}: {error}. "
             "Make room there, or set NANOKIMI_CACHE to another folder."
         ) from error
-    return folder, sums
 
 
 def download(name: str, urls: list[str], sha256: str, remedy: str) -> Path:

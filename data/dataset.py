@@ -16,18 +16,11 @@ from nanokimi.errors import UserError
 
 from .cache import blocks, cached, checksum, note
 from .sources import Corpus
-from .tokenizer import (
-    NAMES,
-    Tokenizer,
-    bpe_tokenizer,
-    byte_tokenizer,
-    char_tokenizer,
-    gpt2_tokenizer,
-)
+from .tokenizer import NAMES, Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer, load_gpt2
 
-CACHE_VERSION = 1  # raise it whenever the same files would give other tokens
+CACHE_VERSION = 2  # raise it whenever the same files would give other tokens
 MAX_VAL = 2_000_000  # characters (tokens, for a val.bin), so that evaluating stays quick
-BPE_SAMPLE = 8_000_000  # characters that a vocabulary is learnt from
+BPE_SAMPLE = 8_000_000  # bytes that a vocabulary is learnt from; each can cost 35 more to learn
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,26 +77,25 @@ def split(corpus: Corpus, task: str) -> Iterator[tuple[str, int, str]]:
         left -= len(train)
 
 
-def training_sample(corpus: Corpus) -> list[str]:
-    """About BPE_SAMPLE characters, spread evenly over the training split."""
-    sample, seen, taken = [], 0, 0
+def training_sample(corpus: Corpus) -> Iterator[str]:
+    """At most about BPE_SAMPLE bytes, spread evenly over the training split."""
+    seen = taken = 0
     for part, _, chunk in split(corpus, "sampling"):
-        if part == "train" and taken <= seen * BPE_SAMPLE / corpus.length:
-            sample.append(chunk)
-            taken += len(chunk)
+        if part == "train" and taken / BPE_SAMPLE <= seen / corpus.length:
+            taken += len(chunk.encode())
+            yield chunk
         seen += len(chunk)
-    return sample
 
 
 def make_tokenizer(name: str, corpus: Corpus, vocab_size: int) -> Tokenizer:
     if name in ("byte", "gpt2"):
-        return byte_tokenizer() if name == "byte" else gpt2_tokenizer()
+        return byte_tokenizer() if name == "byte" else load_gpt2()
 
     def learn(folder: Path) -> None:
         if name == "char":
             learnt = char_tokenizer(corpus.read("finding the characters"))
         else:
-            learnt = bpe_tokenizer(training_sample(corpus), vocab_size)
+            learnt = bpe_tokenizer(list(training_sample(corpus)), vocab_size)
         corpus.check_unchanged()
         (folder / "tokenizer.json").write_text(json.dumps(learnt.to_dict()))
 
@@ -132,17 +124,15 @@ def write_tokens(folder: Path, corpus: Corpus, tokenizer: Tokenizer) -> None:
 
 def load_nanogpt(folder: Path, wanted: str | Tokenizer) -> Dataset:
     """Map the train.bin and val.bin that one of nanoGPT's prepare.py scripts wrote."""
-    tokenizer = read_meta(folder / "meta.pkl")
+    own = read_meta(folder / "meta.pkl")
     if isinstance(wanted, Tokenizer):
-        if not (
-            wanted.tokens[: wanted.eot] == tokenizer.tokens if tokenizer else wanted.name == "gpt2"
-        ):
+        same = wanted.tokens[: wanted.eot] == own.tokens if own else wanted.name == "gpt2"
+        if not same:
             raise UserError(
                 f"{folder} was tokenized with another vocabulary than this model's. "
                 "Give --dataset the text itself, or train a new model."
             )
-        tokenizer = wanted
-    tokenizer = tokenizer or gpt2_tokenizer()
+    tokenizer = wanted if isinstance(wanted, Tokenizer) else own or load_gpt2()
     for path in (folder / "train.bin", folder / "val.bin"):
         if not path.is_file() or not path.stat().st_size or path.stat().st_size % 2:
             raise UserError(f"{path} is missing, empty or cut short. Prepare the folder again.")

@@ -6,7 +6,7 @@ import os
 import re
 import sysconfig
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TextIO
@@ -54,33 +54,58 @@ def walk(path: Path) -> Iterator[Path]:
 
 
 def looks_binary(text: str) -> bool:
-    controls = re.findall("[\0-\x07\x0e-\x1a]", text)  # text has a stray one at most
-    return "\0" in controls or len(controls) > 1 + len(text) // 50
+    """Text has a stray control character at most. One in twelve random bytes is one."""
+    return len(re.findall("[\0-\x07\x0e-\x1a]", text)) > 1 + len(text) // 50
 
 
-def detect_encoding(path: Path, legacy: str) -> str | None:
-    """The Unicode encoding that a file shows, else `legacy`. None if it is not text."""
+def as_text(head: bytes, encoding: str) -> str:
+    """The start of a file decoded, or nothing if it is not text in this encoding."""
+    with suppress(UnicodeError):
+        text = codecs.getincrementaldecoder(encoding)().decode(head)  # it may end mid-character
+        return "" if looks_binary(text) else text
+    return ""
+
+
+def detect_encoding(path: Path, fallback: str) -> str | None:
+    """The Unicode encoding that a file shows, else `fallback`. None if it is not text."""
     with open(path, "rb") as file:
         head = file.read(CHUNK)
     for encoding, marks in BOMS.items():
         if head.startswith(marks):
             return encoding
-    if b"\0" in head:  # in UTF-16 and UTF-32, spaces and line ends give the byte order away
+    if not as_text(head, "utf-8"):
         for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-            with suppress(UnicodeError):
-                text = codecs.getincrementaldecoder(encoding)().decode(head)
-                if (" " in text or "\n" in text) and not looks_binary(text):
-                    return encoding
-    if legacy != "utf-8":  # a folder may mix UTF-8 with older files: garble neither
-        with suppress(UnicodeError), open(path, encoding="utf-8") as text_file:
-            if sum(not chunk.isascii() for chunk in read_chunks(text_file)) and b"\0" not in head:
+            if re.search("[ \n]", as_text(head, encoding)):  # these give the byte order away
+                return encoding
+    elif fallback != "utf-8":  # a folder may mix UTF-8 with older files: garble neither
+        with suppress(UnicodeError), open(path, encoding="utf-8") as text:
+            if sum(not chunk.isascii() for chunk in read_chunks(text)):  # reads to the end
                 return "utf-8"
-    return None if looks_binary(head.decode(legacy, "replace")) else legacy
+    return None if looks_binary(head.decode(fallback, "replace")) else fallback
+
+
+def is_json_lines(path: Path, encoding: str) -> bool:
+    if path.suffix.lower() == ".json":  # records are; a project's settings files are plain text
+        with open(path, encoding=encoding, errors="replace") as file:
+            return bool(re.match(r'\{ ?"|\[\s*\{', file.read(80)))
+    return path.suffix.lower() in (".jsonl", ".ndjson")
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    try:
+        with open(path, encoding=encoding) as file:  # this also turns CRLF and CR into LF
+            yield file
+    except UnicodeError as e:
+        near = e.object[: e.end + 20][-50:] if isinstance(e, UnicodeDecodeError) else "its start"
+        raise UserError(
+            f"{path} is not valid {encoding} near {near!r}. Save it as UTF-8, or say what it is: "
+            "--encoding=cp1252 for Western Windows text, or cp1251, gb18030, shift_jis and so on."
+        ) from None
 
 
 def read_chunks(file: TextIO) -> Iterator[str]:
-    while chunk := file.read(CHUNK):
-        yield chunk
+    return iter(lambda: file.read(CHUNK), "")
 
 
 def read_records(file: TextIO, field: str) -> Iterator[str]:
@@ -110,21 +135,17 @@ def read_records(file: TextIO, field: str) -> Iterator[str]:
         yield text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
-def is_json_lines(path: Path) -> bool:
-    return path.suffix.lower() in (".jsonl", ".ndjson", ".jsonlines")
-
-
 class Corpus:
     """The text files of a dataset, to be read as often as needed and never held in memory."""
 
     def __init__(self, dataset: str, encoding: str = "auto", text_field: str = "text") -> None:
-        legacy = "utf-8" if encoding == "auto" else encoding
+        fallback = "utf-8" if encoding == "auto" else encoding
         try:
-            b"a".decode(legacy, "replace")
+            b"a".decode(fallback, "replace")
         except (LookupError, ValueError):
             raise UserError(f"--encoding={encoding} is unknown. Try auto or cp1252.") from None
         self.name, self.text_field = dataset, text_field
-        found = {path: detect_encoding(path, legacy) for path in find_files(dataset)}
+        found = {path: detect_encoding(path, fallback) for path in find_files(dataset)}
         self.encodings = {path: encoding for path, encoding in found.items() if encoding}
         binary = [path for path in found if path not in self.encodings]
         if binary and not self.encodings:
@@ -142,31 +163,23 @@ class Corpus:
 
     def _identify(self) -> list[object]:
         """All that the text depends on. Sizes and dates can lie, so this reads every byte."""
-        files = [(checksum(path), is_json_lines(path), e) for path, e in self.encodings.items()]
+        files = [(checksum(path), e, is_json_lines(path, e)) for path, e in self.encodings.items()]
         return [self.text_field, *files]
 
     def read(self, task: str) -> Iterator[tuple[int, str]]:
         """The text in order, as (number of the document, chunk of it). No chunk is empty."""
-        document = done = 0
+        document = 0
         with progress(task, sum(path.stat().st_size for path in self.encodings)) as bar:
             for path, encoding in self.encodings.items():
-                try:
-                    with open(path, encoding=encoding) as file:  # turns CRLF and CR into LF
-                        json_lines = is_json_lines(path)
-                        texts = (
-                            read_records(file, self.text_field) if json_lines else read_chunks(file)
-                        )
-                        for text in texts:
-                            for start in range(0, len(text), CHUNK):
-                                yield document, text[start : start + CHUNK]
-                            document += json_lines
-                            bar.update(done + os.lseek(file.fileno(), 0, os.SEEK_CUR) - bar.n)
-                except UnicodeError as error:
-                    raise UserError(
-                        f"{path} is not valid {encoding} ({error}). Save it as UTF-8, or say what "
-                        "it is: --encoding=cp1252 (Western Windows), cp1251, gb18030, shift_jis..."
-                    ) from None
-                document, done = document + 1, bar.n
+                records, done = is_json_lines(path, encoding), bar.n
+                with open_text(path, encoding) as file:
+                    texts = read_records(file, self.text_field) if records else read_chunks(file)
+                    for text in texts:
+                        for start in range(0, len(text), CHUNK):
+                            yield document, text[start : start + CHUNK]
+                        document += records
+                        bar.update(done + os.lseek(file.fileno(), 0, os.SEEK_CUR) - bar.n)
+                document += 1
 
     @cached_property
     def length(self) -> int:

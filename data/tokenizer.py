@@ -20,10 +20,10 @@ GPT2_URLS = [  # where tiktoken gets it, then the same file elsewhere
     "https://huggingface.co/openai-community/gpt2/resolve/main/vocab.json",
 ]
 GPT2_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
-# BPE merges bytes only within the words that a pattern finds. Ours is GPT-2's without the English
-# contractions, and it keeps marks (\p{M}, such as the vowels of Hindi and Thai) inside words.
+# BPE merges bytes only within the words that a pattern finds. Ours keeps marks (\p{M}, such as
+# the vowels of Hindi and Thai) inside words, and is quicker than GPT-2's for never looking ahead.
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-BPE_PATTERN = r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
+BPE_PATTERN = r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+"
 # Matches up to the last place where both patterns surely end a word, so a cut changes no token.
 LAST_WORD_END = re.compile(r".*(\S(?=[ \t\n])|[^\W_](?=[,.，。]))", re.DOTALL)
 MAX_PIECE = 1 << 16  # characters encoded at a time
@@ -146,7 +146,7 @@ def bpe_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     return with_eot("bpe", list(dict.fromkeys(tokens)), BPE_PATTERN)
 
 
-def gpt2_tokenizer() -> Tokenizer:
+def load_gpt2() -> Tokenizer:
     remedy = "GPT-2's vocabulary needs the network once; --tokenizer=bpe, byte and char never do."
     ids = json.loads(download("gpt2-vocab.json", GPT2_URLS, GPT2_SHA256, remedy).read_bytes())
     # The file spells a visible byte as itself, and the other 68 as the characters from 256 on.
