@@ -19,6 +19,7 @@ from .sources import Corpus
 from .tokenizer import NAMES, Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer, load_gpt2
 
 CACHE_VERSION = 2  # raise it whenever the same files would give other tokens
+SPLITS = ("train.bin", "val.bin")
 MAX_VAL = 2_000_000  # characters (tokens, for a val.bin), so that evaluating stays quick
 BPE_SAMPLE = 8_000_000  # bytes that a vocabulary is learnt from; each can cost 35 more to learn
 
@@ -46,7 +47,8 @@ def load_dataset(
             f"--vocab_size={vocab_size} must be from 257 (the bytes and end-of-text) to {1 << 20}."
         )
     path = Path(os.path.expanduser(dataset))
-    if dataset not in ("", "python", "shakespeare") and (path / "train.bin").is_file():
+    has_tokens = any(os.path.isfile(path / name) for name in SPLITS)
+    if has_tokens and dataset not in ("", "python", "shakespeare"):
         return load_nanogpt(path, tokenizer)
 
     corpus = Corpus(dataset, encoding, text_field)
@@ -54,7 +56,7 @@ def load_dataset(
         tokenizer = make_tokenizer(tokenizer, corpus, vocab_size)
     key = (CACHE_VERSION, corpus.identity, tokenizer.to_dict())
     folder, sums = cached("tokens", key, lambda folder: write_tokens(folder, corpus, tokenizer))
-    train, val = (np.memmap(folder / f"{s}.bin", id_type(tokenizer), "r") for s in ("train", "val"))
+    train, val = (np.memmap(folder / name, id_type(tokenizer), "r") for name in SPLITS)
     return Dataset(train, val, tokenizer, fingerprint(sums["train.bin"], sums["val.bin"]))
 
 
@@ -133,7 +135,7 @@ def load_nanogpt(folder: Path, wanted: str | Tokenizer) -> Dataset:
                 "Give --dataset the text itself, or train a new model."
             )
     tokenizer = wanted if isinstance(wanted, Tokenizer) else own or load_gpt2()
-    for path in (folder / "train.bin", folder / "val.bin"):
+    for path in (folder / name for name in SPLITS):
         if not path.is_file() or not path.stat().st_size or path.stat().st_size % 2:
             raise UserError(f"{path} is missing, empty or cut short. Prepare the folder again.")
         largest = max(np.frombuffer(block, "<u2").max() for block in blocks(path))

@@ -75,7 +75,7 @@ def detect_encoding(path: Path, fallback: str) -> str | None:
             return encoding
     if not as_text(head, "utf-8"):
         for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-            if re.search("[ \n]", as_text(head, encoding)):  # these give the byte order away
+            if re.search("[ \r\n]", as_text(head, encoding)):  # these give the byte order away
                 return encoding
     elif fallback != "utf-8":  # a folder may mix UTF-8 with older files: garble neither
         with suppress(UnicodeError), open(path, encoding="utf-8") as text:

@@ -1,0 +1,233 @@
+"""Files as people really save them give the clean text, or an error that says what to do."""
+
+import gzip
+import hashlib
+import json
+import random
+import sysconfig
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from data import sources
+from data.cache import cache_folder, download
+from data.sources import Corpus
+from nanokimi.errors import UserError
+
+SCRIPTS = {
+    "latin": "The café’s “menu” costs €5.\n\n\tIt's naïve.\n",
+    "russian": "Привет мир\nкак дела\n",  # without a mark, its UTF-16 is also valid UTF-8
+    "punjabi": "ਸਤ ਸ੍ਰੀ ਅਕਾਲ\nਦੁਨਿਆ\n",  # in UTF-16, every other byte is a line feed
+    "chinese": "一二三，天地玄黄。\n宇宙洪荒。\n",
+    "emoji": "👩‍🔧 🙂\nok\n",
+}
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("NANOKIMI_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+def write(path: Path, content: str | bytes) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def documents(dataset, **settings) -> list[str]:
+    chunks = Corpus(str(dataset), **settings).read("reading")
+    return ["".join(text for _, text in group) for _, group in groupby(chunks, lambda c: c[0])]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_any_unicode_file_reads_as_the_clean_one(tmp_path, script, encoding):
+    text = SCRIPTS[script]
+    for mark in ("", "\ufeff"):
+        for newline in ("\n", "\r\n", "\r"):
+            saved = mark + text.replace("\n", newline)
+            assert documents(write(tmp_path / "a.txt", saved.encode(encoding))) == [text]
+            saved = mark + json.dumps({"text": saved}, ensure_ascii=False) + newline
+            assert documents(write(tmp_path / "a.jsonl", saved.encode(encoding))) == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+@pytest.mark.parametrize("shift", range(4))
+def test_characters_and_line_ends_survive_the_edges_of_chunks(tmp_path, encoding, shift):
+    text = "a" * shift + "🙂\n" * sources.CHUNK
+    path = write(tmp_path / "a.txt", text.replace("\n", "\r\n").encode(encoding))
+    assert documents(path) == [text]
+
+
+@pytest.mark.parametrize("text", ["odd \0and even", "even \0 and odd", "\x1b[1mbold\x1b[0m\f\x1a"])
+def test_a_stray_control_character_is_still_text(tmp_path, text):
+    assert documents(write(tmp_path / "a.txt", text)) == [text]
+
+
+@pytest.mark.parametrize("padding", [0, 3 * sources.CHUNK])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1252", "a café’s €5\n"), ("cp1251", "Привет мир\n"), ("shift_jis", "こんにちは\n")],
+)
+def test_a_legacy_encoding_is_never_guessed(tmp_path, encoding, text, padding):
+    text = "x" * padding + text
+    path = write(tmp_path / "old.txt", text.encode(encoding))
+    with pytest.raises(UserError, match=r"old\.txt is not valid utf-8 near .*--encoding="):
+        documents(path)
+    assert documents(path, encoding=encoding) == [text]
+
+
+def test_a_named_encoding_leaves_the_unicode_files_of_a_folder_alone(tmp_path):
+    text = "x" * 2 * sources.CHUNK + " café\n"
+    for encoding in ("cp1252", "utf-8", "utf-8-sig", "utf-16"):
+        write(tmp_path / f"{encoding}.txt", text.encode(encoding))
+    assert documents(tmp_path, encoding="cp1252") == [text] * 4
+
+
+def test_utf16_that_shows_no_byte_order_needs_it_named(tmp_path):
+    path = write(tmp_path / "a.txt", "天地玄黄宇宙洪荒".encode("utf-16-le"))
+    for encoding in ("auto", "utf-16"):
+        with pytest.raises(UserError, match="a.txt.*--encoding"):
+            documents(path, encoding=encoding)
+    assert documents(path, encoding="utf-16-le") == ["天地玄黄宇宙洪荒"]
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "hex", ""])
+def test_an_unknown_encoding_is_named(tmp_path, encoding):
+    with pytest.raises(UserError, match=f"--encoding={encoding} is unknown"):
+        documents(write(tmp_path / "a.txt", "text"), encoding=encoding)
+
+
+@pytest.mark.parametrize("encoding", ["auto", "cp1252"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        random.Random(0).randbytes(5000),
+        gzip.compress(str(list(range(999))).encode(), mtime=0),
+        bytes(5000),
+        np.arange(65, dtype="<u2").tobytes() * 10,
+    ],
+    ids=["random", "gzip", "zeros", "tokens"],
+)
+def test_a_binary_file_is_refused_alone_and_skipped_among_text(tmp_path, capsys, content, encoding):
+    with pytest.raises(UserError, match="blob is binary"):
+        documents(write(tmp_path / "blob", content), encoding=encoding)
+    write(tmp_path / "text", "words")
+    assert documents(tmp_path, encoding=encoding) == ["words"]
+    printed = capsys.readouterr()
+    assert "blob" in printed.err and not printed.out
+
+
+def test_a_folder_is_read_in_sorted_order_without_hidden_files(tmp_path):
+    folder = tmp_path / ".hidden parent" / "texts [1]"
+    visible = ["B.txt", "a/deep/z", "a/x.md", "a.txt", "é.txt"]
+    for name in [*reversed(visible), ".DS_Store", ".git/config", "a/.swp"]:
+        write(folder / name, name)
+    write(folder / "empty.txt", "")
+    write(folder / "c.JSONL", '{"text": "one"}\n{"text": "two"}\n')
+    (folder / "loop").symlink_to(folder)
+    assert documents(folder) == [*visible[:4], "one", "two", "é.txt"]
+
+
+@pytest.mark.parametrize("name", ["missing.txt", "shakespeare_char", ""])
+def test_a_missing_dataset_is_named_with_the_choices(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match=f"--dataset={name} is neither.*python and shakespeare"):
+        documents(name)
+
+
+def test_python_is_the_top_of_the_standard_library():
+    files = sources.find_files("python")
+    assert Path(random.__file__) in files and Path(json.__file__) not in files
+    assert {file.parent for file in files} == {Path(sysconfig.get_path("stdlib"))}
+
+
+def test_json_lines_as_they_come(tmp_path):
+    lines = [
+        '{"id": 1, "body": "one\\r\\ntwo\u2028three"}',
+        "  ",
+        '\ufeff{"body": "after a joined file\'s mark,\ta raw tab"}',
+        '{"body": null}',
+        '{"body": ""}',
+        '{"body": "\\ud83d\\ude42 and half of one: \\ud83d"}',
+    ]
+    assert documents(write(tmp_path / "a.ndjson", "\n".join(lines)), text_field="body") == [
+        "one\ntwo\u2028three",
+        "after a joined file's mark,\ta raw tab",
+        "🙂 and half of one: \ufffd",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"text": "cut sho', "is not JSON.*rename it to .txt"),
+        ("[" * 100_000, "is not JSON"),
+        ('{"id": 1, "body": "words"}', r".*'text'.*--text_field.*\['body'\]"),
+        ('{"text": ["words"]}', "is not an object with text"),
+        ('["text"]', "is not an object with text"),
+        ('{"text": "' + "x" * 200_000 + '"}', "is over 200,000 characters"),
+    ],
+    ids=["cut", "nested", "other field", "list in the field", "no object", "huge"],
+)
+def test_a_bad_line_of_json_is_named(tmp_path, monkeypatch, line, message):
+    monkeypatch.setattr(sources, "MAX_LINE", 200_000)
+    with pytest.raises(UserError, match=f"a.jsonl, line 3 {message}"):
+        documents(write(tmp_path / "a.jsonl", f'{{"text": "fine"}}\n\n{line}\n'))
+
+
+def test_records_in_a_json_file_are_never_taken_for_plain_text(tmp_path):
+    path = tmp_path / "a.json"
+    assert documents(write(path, '{"text": "one"}\n{"text": "two"}')) == ["one", "two"]
+    with pytest.raises(UserError, match="one whole object on each line"):
+        documents(write(path, json.dumps([{"text": "one"}], indent=2)))
+    settings = json.dumps({"name": "package"}, indent=2)
+    assert documents(write(path, settings)) == [settings]
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """The address at which tmp_path is served."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with HTTPServer(("127.0.0.1", 0), handler) as http:
+        threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{http.server_port}"
+        http.shutdown()
+
+
+def test_a_download_falls_back_is_checked_and_happens_once(tmp_path, server):
+    write(tmp_path / "portal", "please log in")
+    original = write(tmp_path / "good", "the real thing")
+    urls = [f"{server}/{name}" for name in ("missing", "portal", "good")]
+    fetch = partial(download, "file", urls, hashlib.sha256(b"the real thing").hexdigest(), "Remedy")
+    fetch().write_text("damaged later")
+    assert fetch().read_text() == "the real thing"
+    original.unlink()
+    assert fetch().read_text() == "the real thing"
+    fetch().unlink()
+    with pytest.raises(UserError, match="(?s)missing.*404.*portal.*checksum.*Remedy"):
+        fetch()
+
+
+def test_shakespeare_is_downloaded_or_says_how_to_pass_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "SHAKESPEARE_URLS", [(tmp_path / "input.txt").as_uri()])
+    monkeypatch.setattr(sources, "SHAKESPEARE_SHA256", hashlib.sha256(b"To be").hexdigest())
+    with pytest.raises(UserError, match="--dataset=FILE"):
+        documents("shakespeare")
+    write(tmp_path / "input.txt", "To be")
+    assert documents("shakespeare") == ["To be"]
+
+
+def test_the_cache_is_in_the_users_folder_unless_chosen(tmp_path, monkeypatch):
+    for variable in ("XDG_CACHE_HOME", "LOCALAPPDATA"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    monkeypatch.setenv("NANOKIMI_CACHE", str(tmp_path / "chosen"))
+    assert cache_folder() == tmp_path / "chosen"
+    monkeypatch.delenv("NANOKIMI_CACHE")
+    assert cache_folder() == tmp_path / "nanokimi"
