@@ -1,0 +1,85 @@
+"""Choose the device and the precision, and say in one line when they are not the best."""
+
+import ctypes
+import math
+import os
+import platform
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from nanokimi.errors import UserError
+
+GET_CUDA = "this torch is CPU-only; https://pytorch.org/get-started has the CUDA build's command"
+
+
+def note(message: str) -> None:
+    print(f"note: {message}", file=sys.stderr)
+
+
+def pick_device(name: str) -> torch.device:
+    # Before torch 2.12, attention on Apple GPUs could be wrong.
+    has_mps = torch.backends.mps.is_available()
+    if name == "auto":
+        name = "mps" if has_mps and torch.__version__ >= "2.12" else "cpu"
+        if torch.cuda.is_available():
+            name = "cuda"
+        elif shutil.which("nvidia-smi") and not torch.version.cuda:
+            note(f"there is an NVIDIA card, but {GET_CUDA}")
+    kind, _, index = name.partition(":")
+    counts = {"cpu": 1, "mps": int(has_mps), "cuda": torch.cuda.device_count()}
+    if kind not in counts or not (index or "0").isdecimal():
+        raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}")
+    if int(index or 0) >= counts[kind]:
+        why = (
+            GET_CUDA if kind == "cuda" and not torch.version.cuda else f"torch finds {counts[kind]}"
+        )
+        raise UserError(f"device={name} is not available: {why}")
+    if kind == "cpu":
+        keep_freed_memory()
+    return torch.device(kind, int(index)) if index else torch.device(kind)
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    # is_bf16_supported() counts emulation, so ask for the generation instead.
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        name = "float32" if name == "float32" else "float16"
+        how = "float16 with loss scaling" if name == "float16" else name
+        note(f"{device_name(device)} is older than Ampere: using {how} and the torch back end")
+    elif name == "auto":  # on most CPUs, half precision is many times slower
+        name = "bfloat16" if device.type == "cuda" else "float32"
+    return getattr(torch, name)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large freed blocks to the system, and every step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**30)
+        mallopt(mmap_threshold, 2**25)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"cpu, {torch.get_num_threads()} threads" if device.type == "cpu" else "Apple GPU"
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for a GPU to finish, as one must before reading the clock."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def total_memory(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    limits = [math.inf]
+    with suppress(AttributeError, ValueError):  # Windows has no sysconf
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    with suppress(OSError, ValueError):  # a container's limit
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)

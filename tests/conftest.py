@@ -1,0 +1,54 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+TINY = dict(
+    n_layer=2, n_head=2, n_embd=16, block_size=16, n_experts=4, batch_size=4, max_iters=6,
+    warmup_iters=2, tokenizer="char", device="cpu", sample_tokens=0, quiet=True,
+)  # fmt: skip
+
+torch.set_num_threads(1)  # tiny tensors, and the other core has a test of its own
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    os.environ["NANOKIMI_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def text(tmp_path):
+    """A small text with something to learn."""
+    path = tmp_path / "text.txt"
+    path.write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(200)), encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def tiny(text, tmp_path):
+    """tiny(name, **changes): the settings of a run of a moment in tmp_path / name."""
+    from train import Settings
+
+    def settings(name="run", **changes):
+        return Settings(
+            **{**TINY, "dataset": str(text), "out_dir": str(tmp_path / name), **changes}
+        )
+
+    return settings
+
+
+def flags(**values):
+    return [f"--{name}={value}" for name, value in values.items()]
+
+
+def script(name, *arguments, cwd=None, env=None):
+    """Run a top-level script as a user would."""
+    return subprocess.run(
+        [sys.executable, str(ROOT / name), *arguments],
+        cwd=cwd, env={**os.environ, "OMP_NUM_THREADS": "1", **(env or {})},
+        capture_output=True, encoding="utf-8", timeout=300,
+    )  # fmt: skip

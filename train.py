@@ -1,0 +1,193 @@
+"""Train a small Kimi K2 with Muon.
+
+python train.py                                   a minute on Python's standard library
+python train.py config/shakespeare_cpu.py         config files layer in order
+python train.py --dataset=book.txt --n_layer=4    flags come last
+python train.py --init_from=resume                continue the newest run
+"""
+
+import math
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+import torch
+
+from data import Dataset, Tokenizer, load_dataset
+from data.batches import train_batch, val_windows
+from model import Kimi, ModelConfig
+from nanokimi import checks, plugins, scale, settings
+from nanokimi.errors import plain_errors
+from nanokimi.resume import inherited_settings
+from nanokimi.run import Run
+from optimizer import create_optimizer, split_parameters
+from sample import SampleSettings, write_sample
+
+
+@dataclass(kw_only=True)
+class Settings(ModelConfig):
+    """Every setting, the model's included. `--help` prints these lines."""
+
+    # data
+    dataset: str = "python"  # a text or JSON Lines file, a folder, "shakespeare" or "python"
+    tokenizer: Literal["byte", "char", "bpe", "gpt2"] = "byte"  # how text becomes tokens
+    vocab_size: int = 1024  # tokens for bpe to learn; the other tokenizers fix their own
+    encoding: str = "auto"  # of the text files, where it cannot be told from them
+    text_field: str = "text"  # the field of a JSON Lines record that holds its text
+    # the run
+    out_dir: str = ""  # the run's folder ("": a new one under out/)
+    init_from: str = "scratch"  # or "resume", or another run's folder to fine-tune from
+    overwrite: bool = False  # replace a run that is already in out_dir
+    seed: int = 1337  # of the initial weights, the batches and dropout
+    max_iters: int = 400  # optimizer steps
+    batch_size: int = 24  # sequences in one forward pass
+    gradient_accumulation_steps: int = 1  # forward passes in one step
+    # the optimizer
+    optimizer: str = "muon"  # or "adamw", a torch.optim class, or a plug-in's FILE.py
+    optimizer_args: dict = field(default_factory=dict)  # its own, as --optimizer_args.KEY=VALUE
+    learning_rate: float = 0.02  # the peak rate
+    adamw_learning_rate: float = 0.0  # for the embeddings, head and norms (0: learning_rate)
+    weight_decay: float = 0.05  # decoupled, on matrices only
+    momentum: float = 0.85  # Muon's
+    nesterov: bool = True  # Muon looks one momentum step ahead
+    ns_steps: int = 5  # Newton-Schulz iterations
+    ns_coefficients: Literal["jordan", "polar_express"] = "jordan"  # their polynomial
+    backend: Literal["auto", "torch", "triton"] = "auto"  # who computes them
+    beta1: float = 0.9  # AdamW's first moment
+    beta2: float = 0.95  # AdamW's second moment
+    grad_clip: float = 1.0  # largest gradient norm (0: off)
+    qk_clip: float = 100.0  # tau, the largest attention logit allowed (0: off)
+    balance_rate: float = 0.003  # step of the routers' bias (0: off)
+    # the schedule
+    schedule: Literal["wsd", "linear", "cosine"] = "wsd"  # wsd: warm up, stay, decay linearly
+    warmup_iters: int = 20  # steps of linear warm-up
+    decay_fraction: float = 0.6  # the share of the steps after warm-up over which wsd decays
+    min_lr_fraction: float = 0.0  # where the decay ends, as a share of the peak rate
+    # what is shown and kept
+    log_interval: int = 10  # steps between lines of metrics.jsonl
+    eval_interval: int = 200  # steps between evaluations (0: only at the end)
+    eval_tokens: int = 131072  # most tokens in one of them; the last takes the whole split
+    checkpoint_interval: int = 200  # steps between saves (0: only the best and the last)
+    sample_tokens: int = 400  # length of the closing sample
+    quiet: bool = False  # print nothing
+    # the machine
+    device: str = "auto"  # or "cpu", "mps", "cuda", "cuda:1"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the matrix products
+    compile: bool = False  # use torch.compile
+
+    # What changes with the choice of optimizer. A config file can have a table like this too.
+    per_optimizer: ClassVar = {"adamw": {"learning_rate": 0.005}}
+
+
+def lr_factor(step: int, cfg: Settings) -> float:
+    """The share of its peak rate that each group gets at a step, from 1 to max_iters."""
+    if step <= cfg.warmup_iters:
+        return step / cfg.warmup_iters
+    left = (cfg.max_iters - step + 1) / (cfg.max_iters - cfg.warmup_iters)  # from 1 towards 0
+    if cfg.schedule == "cosine":
+        left = (1 - math.cos(math.pi * left)) / 2
+    if cfg.schedule == "wsd":
+        left = left / cfg.decay_fraction if left < cfg.decay_fraction else 1
+    return cfg.min_lr_fraction + (1 - cfg.min_lr_fraction) * left
+
+
+def build_model(cfg: Settings, vocab_size: int) -> Kimi:
+    shape = {f.name: getattr(cfg, f.name) for f in fields(ModelConfig)}
+    torch.manual_seed(cfg.seed)
+    return Kimi(replace(ModelConfig(**shape), vocab_size=vocab_size))
+
+
+def build_optimizer(model: Kimi, cfg: Settings) -> torch.optim.Optimizer:
+    create = partial(
+        create_optimizer,
+        learning_rate=cfg.learning_rate,
+        adamw_learning_rate=cfg.adamw_learning_rate or None,
+        weight_decay=cfg.weight_decay,
+        betas=(cfg.beta1, cfg.beta2),
+        momentum=cfg.momentum,
+        nesterov=cfg.nesterov,
+        ns_steps=cfg.ns_steps,
+        coefficients=cfg.ns_coefficients,
+        backend=cfg.backend,
+    )
+    optimizer = plugins.build(cfg, split_parameters(model), create)  # ours, or yours beside it
+    for group in optimizer.param_groups:
+        group["peak_lr"] = group["lr"]
+    return optimizer
+
+
+@torch.no_grad()
+def evaluate(
+    model: Kimi, data: Dataset, cfg: Settings, world: scale.World, max_tokens: int = 0
+) -> dict[str, float]:
+    """The validation loss, in nats a token and in bits a byte. Only the second compares
+    runs with different tokenizers."""
+    model.eval()
+    windows = val_windows(data.val, cfg.block_size, max_tokens)
+    nats = torch.zeros((), device=world.device)
+    for x, y in world.micro_batches(windows, cfg.batch_size):
+        with world.autocast():
+            nats += model(x, y)[1] * (y >= 0).sum()
+    model.train()
+    total, targets = world.sum(nats).item(), windows[:, 1:][windows[:, 1:] >= 0]
+    n_bytes = max(1, int(data.tokenizer.byte_lengths[targets].sum()))
+    return {"val_loss": total / len(targets), "val_bpb": total / math.log(2) / n_bytes}
+
+
+def train(cfg: Settings) -> dict[str, Any]:
+    """Train, and return the last line of the run's metrics.jsonl."""
+    cfg = checks.checked(cfg)
+    world = scale.join(cfg)  # the device and the precision; under torchrun, the other ranks too
+    run = Run(cfg, world)
+    tokenizer = Tokenizer.from_dict(run.source.tokenizer) if run.source else cfg.tokenizer
+    data = load_dataset(cfg.dataset, tokenizer, cfg.vocab_size, cfg.encoding, cfg.text_field)
+    checks.check_fit(cfg, data, world)
+
+    model = build_model(cfg, data.tokenizer.vocab_size).to(world.device)
+    optimizer = build_optimizer(model, cfg)
+    scaler = world.scaler  # keeps fp16's small gradients from vanishing; otherwise does nothing
+    if cfg.compile:
+        model.compile()
+    sequences = cfg.batch_size * cfg.gradient_accumulation_steps
+
+    with run.open(model, optimizer, data):  # restores a checkpoint, if there is one to restore
+        for step in range(run.step + 1, cfg.max_iters + 1):
+            # The rate, the batch and dropout depend on the seed and the step alone,
+            # so resuming and comparing come for free.
+            for group in optimizer.param_groups:
+                group["lr"] = group["peak_lr"] * lr_factor(step, cfg)
+            batch = train_batch(data.train, cfg.block_size, sequences, cfg.seed, step)
+            torch.manual_seed(hash((cfg.seed, step, world.rank)))
+
+            loss = torch.zeros((), device=world.device)
+            for x, y in world.micro_batches(batch, cfg.batch_size):
+                with world.autocast():
+                    share = model(x, y)[1] * (len(x) / sequences)
+                scaler.scale(share).backward()
+                loss += share.detach()
+
+            scaler.unscale_(optimizer)
+            grad_norm = world.clip_grad_norm(model, cfg.grad_clip or math.inf)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            seen = model.after_step(cfg.qk_clip, cfg.balance_rate)  # QK-Clip, expert balancing
+
+            # Values stay on the device until a line is written: reading one stalls a GPU.
+            lr = cfg.learning_rate * lr_factor(step, cfg)
+            metrics = dict(loss=world.sum(loss), lr=lr, grad_norm=grad_norm, **seen)
+            if run.is_due(step, cfg.eval_interval):
+                with run.off_the_clock():
+                    metrics |= evaluate(model, data, cfg, world, cfg.eval_tokens)
+            run.record(step, metrics)  # logs and saves when due; stops on Ctrl-C or divergence
+
+        result = run.finish(evaluate(model, data, cfg, world))
+
+    if cfg.sample_tokens and run.speaks:
+        write_sample(model, data.tokenizer, SampleSettings(max_new_tokens=cfg.sample_tokens))
+    return result
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        train(settings.from_command_line(Settings, __doc__, inherited_settings))
