@@ -46,6 +46,8 @@ class ModelConfig:
         )
 
     def __post_init__(self) -> None:
+        if self.n_head < 1:
+            raise ValueError(f"n_head must be above 0, not {self.n_head}")
         head_dim = self.head_dim or self.n_embd // self.n_head
         if not self.head_dim and self.n_embd % (2 * self.n_head):
             fit = max(4, head_dim // 2 * 2) * self.n_head
@@ -311,12 +313,13 @@ class Kimi(nn.Module):
     ) -> Iterator[int]:
         """Yield the tokens that follow a prompt. Call eval() first."""
         block_size, device = self.config.block_size, self.head.weight.device
-        context, cache = prompt[-block_size:], None
+        context = prompt[-block_size:]
+        cache: list[list[Tensor]] = []
         for _ in range(max_new_tokens):
             # Cached latents remember the tokens before them, so a window cannot slide over
             # them. When the context is full, start again from its newer half.
             if len(context) > block_size:
-                context, cache = context[-(block_size // 2 + 1) :], None
+                context, cache = context[-(block_size // 2 + 1) :], []
             unseen = context[-1:] if cache else context
             if use_cache and not cache:
                 cache = [[] for _ in self.blocks]

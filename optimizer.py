@@ -225,7 +225,7 @@ def batches(group: Group) -> Iterator[list[Tensor]]:
             alike[p.device, p.dtype, group["use_muon"] and matrix_shape(p, group)].append(p)
     for params in alike.values():
         room = 2**25 if params[0].is_cuda else 2**20  # elements: fill a GPU, fit a CPU's cache
-        batch, size = [], 0
+        batch, size = list[Tensor](), 0
         for p in params:
             if batch and size + p.numel() > room:
                 yield batch

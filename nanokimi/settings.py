@@ -55,6 +55,10 @@ def split_arguments(arguments: Iterable[str]) -> tuple[list[str], Values]:
 
 def load(cls: type[T], configs: Iterable[str], flags: Values, inherit: Inherit | None = None) -> T:
     """Layer the defaults, what `inherit` finds in an earlier run, the files, and the flags."""
+    # In `--compile config.py`, the file is no value for the switch.
+    switches = {name for name, kind in get_type_hints(cls).items() if kind is bool}
+    files = {n: v for n, v in flags.items() if n in switches and str(v).endswith(".py")}
+    configs, flags = [*configs, *files.values()], flags | dict.fromkeys(files)
     layers: list[Values] = []
     for config in configs:
         layers.append(read_config(cls, find_file(config), asdict(cls()) | merge(layers)))  # type: ignore[call-overload]

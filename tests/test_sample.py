@@ -1,0 +1,65 @@
+import pytest
+import torch
+from conftest import script
+
+import sample
+from data import load_dataset
+from model import Kimi, ModelConfig, pick_token
+from nanokimi.errors import UserError
+from sample import SampleSettings
+from train import train
+
+
+@pytest.fixture
+def run(tiny):
+    cfg = tiny()
+    train(cfg)
+    return cfg.out_dir
+
+
+def test_only_text_goes_to_standard_output_under_any_locale(tiny, tmp_path):
+    path = tmp_path / "greek.txt"
+    path.write_text("άλφα=βήτα <|endoftext|> " * 100, encoding="utf-8")
+    cfg = tiny(dataset=str(path))
+    train(cfg)
+    path.unlink()
+    arguments = ["--out_dir", cfg.out_dir, "--start=α=β<|endoftext|>", "--max_new_tokens=40"]
+    done = script("sample.py", *arguments, env={"LC_ALL": "C", "PYTHONIOENCODING": "ascii"})
+    assert done.stdout.startswith("α=β<|endoftext|>") and len(done.stdout) == 16 + 40 + 1
+    assert cfg.out_dir in done.stderr
+
+
+def test_odd_requests_give_text_and_the_seed_decides_it(run, capsys):
+    def text(**changes):
+        sample.sample(SampleSettings(out_dir=run, max_new_tokens=40, device="cpu", **changes))
+        return capsys.readouterr().out
+
+    assert text() == text(top_k=10**9) != text(seed=1)
+    assert text(temperature=0) == text(temperature=1e-30) == text(top_k=1) == text(top_p=1e-9)
+    assert len(text(prompt="12 " * 50)) == 150 + 40 + 1
+    assert text(num_samples=3).count("-----\n") == 2
+    with pytest.raises(UserError, match="é"):
+        text(prompt="1é")
+    with pytest.raises(UserError, match="temperature"):
+        text(temperature=-1)
+
+
+def test_sampling_stops_at_the_end_of_a_document(text, monkeypatch, capsys):
+    tokenizer = load_dataset(str(text), "bpe", 270).tokenizer
+    ids = [*tokenizer.encode("né"), tokenizer.eot, *tokenizer.encode("more")]
+    monkeypatch.setattr(Kimi, "generate", lambda *_: iter(ids))
+    sample.write_sample(Kimi(ModelConfig(vocab_size=270)), tokenizer, SampleSettings())
+    assert capsys.readouterr().out == "né\n"
+
+
+@pytest.mark.parametrize(
+    "temperature, top_k, top_p, odds",
+    [(1, 0, 1, [1, 5, 3, 1]), (0.5, 0, 1, [1, 25, 9, 1]), (1, 2, 1, [0, 5, 3, 0]),
+     (1, 0, 0.7, [0, 5, 3, 0])],
+)  # fmt: skip
+def test_tokens_are_drawn_with_the_right_odds(temperature, top_k, top_p, odds):
+    torch.manual_seed(0)
+    logits = torch.tensor([0.1, 0.5, 0.3, 0.1]).log()
+    draws = [pick_token(logits, temperature, top_k, top_p) for _ in range(6000)]
+    shares = [draws.count(token) / 6000 for token in range(4)]
+    assert shares == pytest.approx([n / sum(odds) for n in odds], abs=0.03)

@@ -1,0 +1,143 @@
+from dataclasses import asdict, fields
+
+import pytest
+from conftest import ROOT, flags, script
+from hypothesis import given
+from hypothesis import settings as examples
+from hypothesis import strategies as st
+
+from nanokimi import checks, settings
+from nanokimi.errors import UserError
+from sample import SampleSettings
+from train import Settings
+
+seeded = examples(derandomize=True, database=None, deadline=None, max_examples=150)
+NAMES = [f.name for f in fields(Settings)]
+
+
+def parse(*arguments, cls=Settings):
+    return settings.load(cls, *settings.split_arguments(map(str, arguments)))
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(source, name="config.py"):
+        (tmp_path / name).write_text(source, encoding="utf-8")
+        return tmp_path / name
+
+    return write
+
+
+def test_flags_as_people_type_them():
+    cfg = parse("--dropout=0", "--nesterov=false", "--learning_rate", "3e-4", "--max-iters=1e3",
+                "--compile", "--out_dir=123", "--optimizer_args.betas=(0.9, 0.99)",
+                "--optimizer_args.name=abc", "--optimizer_args.on=true")  # fmt: skip
+    assert (cfg.dropout, cfg.nesterov, cfg.learning_rate, cfg.max_iters) == (0, False, 3e-4, 1000)
+    assert (cfg.compile, cfg.out_dir) == (True, "123")
+    assert cfg.optimizer_args == {"betas": (0.9, 0.99), "name": "abc", "on": True}
+    assert parse("--prompt=a=b", cls=SampleSettings).prompt == "a=b"
+    assert parse("--start", "", cls=SampleSettings).prompt == ""
+
+
+def test_a_switch_does_not_swallow_a_config_file(config):
+    cfg = parse("--compile", config("n_layer = 7"))
+    assert (cfg.compile, cfg.n_layer) == (True, 7)
+
+
+def test_files_layer_in_order_and_flags_come_last(config):
+    first = config("n_layer = 5\nmax_iters = 10\nseed = 1\noptimizer_args = {'a': 1}", "a.py")
+    second = config("max_iters *= 2\nseed = 2\noptimizer_args = {'b': 2}", "b.py")
+    cfg = parse("--seed=3", first, second)
+    assert (cfg.n_layer, cfg.max_iters, cfg.seed) == (5, 20, 3)
+    assert cfg.optimizer_args == {"a": 1, "b": 2}
+
+
+def test_a_files_own_variables_work(config):
+    source = (
+        "\ufeffimport math\nfrom math import pi\n_note = 'é'\nepochs = 3\n"
+        "def twice(n):\n    unused = 1\n    return 2 * n\n"
+        "max_iters = twice(epochs) + sum([1 for i in range(4)])\n"
+    )
+    assert parse(config(source)).max_iters == 10
+
+
+def test_per_optimizer_values_yield_to_later_layers(config):
+    tuned = config("learning_rate = 0.5\nper_optimizer = {'adamw': {'learning_rate': 0.25}}")
+    later = config("optimizer = 'adamw'", "later.py")
+    assert parse(tuned).learning_rate == 0.5
+    assert parse(tuned, "--optimizer=adamw").learning_rate == parse(tuned, later).learning_rate
+    assert parse(tuned, later).learning_rate == 0.25
+    assert parse(tuned, later, "--learning_rate=1").learning_rate == 1
+
+
+@pytest.mark.parametrize(
+    "source, words",
+    [
+        ("learning_rat = 1", "config.py.*did you mean learning_rate"),
+        ("n_layers = max_iters", "did you mean n_layer"),
+        ("min_lr = 1e-4", "nanoGPT.*min_lr_fraction"),
+        ("n_layer = 2.5", "n_layer must be a whole number"),
+        ("n_layer = ", "config.py failed: SyntaxError"),
+        ("n_layer = 1 / 0", "ZeroDivisionError"),
+        ("schedule = 'cos'", "one of wsd, linear, cosine"),
+        ("per_optimizer = {'adamw': {'lr': 1}}", "no setting 'lr'"),
+        ("n_embd = 100\nn_head = 3", "n_embd=100.*n_head=3.*n_embd=96 would"),
+        ("n_head = 0", "n_head"),
+        ("head_dim = 8\nrope_dim = 8", "head_dim=8 and rope_dim=8"),
+        ("n_experts = 2\nexperts_per_token = 3", "experts_per_token=3.*n_experts=2"),
+    ],
+)
+def test_mistakes_are_named(config, source, words):
+    with pytest.raises(UserError, match=words):
+        parse(config(source))
+
+
+@seeded
+@given(
+    st.fixed_dictionaries(
+        dict(
+            seed=st.integers(0, 2**63 - 1),
+            learning_rate=st.floats(0, 1e9),
+            compile=st.booleans(),
+            out_dir=st.text(),
+        )
+    )
+)
+def test_values_survive_the_command_line(values):
+    assert asdict(parse(*flags(**values))) == asdict(Settings()) | values
+
+
+@seeded
+@given(
+    st.dictionaries(
+        st.sampled_from(NAMES) | st.text(max_size=8),
+        st.text(max_size=8) | st.integers(-2, 9) | st.floats(),
+        max_size=2,
+    )
+)
+def test_any_flag_is_taken_at_its_type_or_refused_cleanly(values):
+    try:
+        cfg = checks.checked(parse(*flags(**values)))
+    except UserError as error:
+        assert str(error)
+    else:
+        assert all(type(getattr(cfg, n)) is type(getattr(Settings(), n)) for n in NAMES)
+
+
+@pytest.mark.parametrize("cls", [Settings, SampleSettings])
+def test_help_gives_every_setting_a_default_and_a_meaning(cls):
+    for line, (name, default) in zip(settings.describe(cls).splitlines(), asdict(cls()).items()):
+        flag, meaning = line.split(maxsplit=1)
+        assert flag == f"--{name}={default}" and not meaning.startswith("[")
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "config").glob("*.py")), ids=lambda p: p.name)
+def test_shipped_configs_load_from_any_folder(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert checks.checked(parse(f"config/{path.name}")).out_dir == ""
+
+
+def test_a_script_fails_with_one_line(tmp_path):
+    done = script("train.py", "--batchsize=4", cwd=tmp_path)
+    assert done.returncode == 1
+    assert done.stderr == "error: there is no setting 'batchsize'; did you mean batch_size?\n"

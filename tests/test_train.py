@@ -1,0 +1,200 @@
+"""The training loop: what a step depends on, what is logged, and what is refused."""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import sample
+from data import load_dataset
+from data.batches import train_batch, val_windows
+from nanokimi import checkpoint, device
+from nanokimi.errors import Diverged, UserError
+from nanokimi.report import read_metrics
+from train import Settings, lr_factor, train
+
+
+def weights(cfg):
+    return checkpoint.find(cfg.out_dir).weights()
+
+
+def lines(cfg):
+    return read_metrics(Path(cfg.out_dir))
+
+
+def test_it_learns_and_reports(tiny, capsys):
+    cfg = tiny(max_iters=60, n_embd=32, batch_size=16, quiet=False, sample_tokens=20)
+    result = train(cfg)
+    log = lines(cfg)
+    assert result == log[-1]
+    assert result["val_loss"] < 0.6 * log[0]["loss"]
+    assert [line["tokens"] for line in log] == [line["step"] * 16 * 16 for line in log]
+    assert all(a["train_seconds"] < b["train_seconds"] for a, b in zip(log, log[1:]))
+    assert sum(result["expert_load"][0]) == pytest.approx(1) and result["max_logit"] > 0
+    assert (Path(cfg.out_dir) / "loss.png").read_bytes().startswith(b"\x89PNG")
+    out = capsys.readouterr().out
+    for word in ["cpu", "float32", "torch back end", "active", "Muon on", "AdamW on", "tokens/s"]:
+        assert word in out
+    assert "\r" not in out
+
+
+def test_the_last_evaluation_covers_the_whole_split(tiny):
+    cfg = tiny(eval_tokens=20, eval_interval=2, tokenizer="bpe", vocab_size=280)
+    result = train(cfg)
+    model, tokenizer = sample.load(cfg.out_dir)
+    val = torch.tensor(load_dataset(cfg.dataset, tokenizer).val.astype(np.int64))
+    assert (len(val) - 1) % 16, "the last window should be ragged"
+    pairs = zip(val[:-1].split(16), val[1:].split(16))
+    nats = sum(F.cross_entropy(model(x[None])[0][0], y, reduction="sum").item() for x, y in pairs)
+    n_bytes = len(tokenizer.decode(val[1:].tolist()).encode())
+    assert result["val_loss"] == pytest.approx(nats / (len(val) - 1), rel=1e-5)
+    assert result["val_bpb"] == pytest.approx(nats / math.log(2) / n_bytes, rel=1e-5)
+
+
+def test_evaluating_and_logging_more_often_changes_no_weight(tiny):
+    shared = dict(dropout=0.1, qk_clip=0.5, balance_rate=0.1)
+    rarely = tiny("rarely", eval_interval=0, log_interval=0, **shared)
+    often = tiny("often", eval_interval=1, log_interval=1, checkpoint_interval=1, **shared)
+    train(rarely), train(often)
+    torch.testing.assert_close(weights(rarely), weights(often), rtol=0, atol=0)
+
+
+def test_accumulation_is_the_same_step_as_a_larger_batch(tiny):
+    shared = dict(qk_clip=0.5, log_interval=1, max_iters=4)
+    whole = tiny("whole", batch_size=6, **shared)
+    pieces = tiny("pieces", batch_size=2, gradient_accumulation_steps=3, **shared)
+    train(whole), train(pieces)
+    torch.testing.assert_close(weights(whole), weights(pieces), rtol=0, atol=1e-4)
+    for a, b in zip(lines(whole), lines(pieces), strict=True):
+        for key in ["loss", "grad_norm", "max_logit", "tokens"]:
+            assert a[key] == pytest.approx(b[key], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        dict(max_iters=0),
+        dict(max_iters=1),
+        dict(max_iters=3, warmup_iters=100),
+        dict(max_iters=2, warmup_iters=2, schedule="cosine"),
+        dict(warmup_iters=0, decay_fraction=0, eval_interval=6, grad_clip=0, qk_clip=0),
+        dict(block_size=1, batch_size=1, n_experts=0, n_layer=1, max_iters=2),
+        dict(n_experts=1, experts_per_token=1, n_dense_layers=0, q_rank=5, optimizer="adamw"),
+    ],
+    ids=str,
+)
+def test_odd_settings_finish_evaluate_and_save(tiny, odd):
+    cfg = tiny(**odd)
+    assert math.isfinite(train(cfg)["val_loss"])
+    steps = [line["step"] for line in lines(cfg)]
+    assert steps == sorted(set(steps))
+    assert checkpoint.find(cfg.out_dir).step == steps[-1] == cfg.max_iters
+
+
+def test_schedules():
+    cfg = Settings(max_iters=110, warmup_iters=10, min_lr_fraction=0.1, decay_fraction=0.5)
+    for schedule, at_86 in [("linear", 0.25), ("wsd", 0.5), ("cosine", math.sin(math.pi / 8) ** 2)]:
+        factors = [lr_factor(step, replace(cfg, schedule=schedule)) for step in range(1, 111)]
+        assert factors[:11] == pytest.approx([*np.arange(1, 11) / 10, 1])
+        assert factors[85] == pytest.approx(0.1 + 0.9 * at_86)
+        assert factors[-1] == pytest.approx(0.1, abs=0.02)
+        assert factors[10:] == sorted(factors[10:], reverse=True)
+
+
+def test_each_group_keeps_its_own_rate(tiny):
+    start, trained = tiny("start", max_iters=0), tiny("trained", adamw_learning_rate=1e-12)
+    train(start), train(trained)
+    moved = {k for k, w in weights(trained).items() if not torch.allclose(w, weights(start)[k])}
+    assert "blocks.0.attn.out.weight" in moved
+    assert not moved & {"embed.weight", "head.weight", "norm.weight"}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_trains_and_keeps_the_bias_in_fp32(tiny, dtype):
+    half, full = tiny("half", dtype=dtype), tiny("full")
+    assert 0 < abs(train(half)["val_loss"] - train(full)["val_loss"]) < 0.1
+    bias = weights(half)["blocks.1.mlp.bias"]
+    assert bias.dtype == torch.float32 and bias.any()
+
+
+@pytest.mark.parametrize("rate", [30, 1e12])
+def test_divergence_stops_and_keeps_the_last_good_checkpoint(tiny, rate):
+    cfg = tiny()
+    train(cfg)
+    good = weights(cfg)
+    with pytest.raises(Diverged, match="learning_rate.*step-000006"):
+        train(replace(cfg, init_from="resume", max_iters=40, learning_rate=rate, log_interval=0))
+    torch.testing.assert_close(weights(cfg), good, rtol=0, atol=0)
+    assert math.isfinite(train(replace(cfg, init_from="resume", max_iters=8))["val_loss"])
+    json.dumps(lines(cfg), allow_nan=False)
+
+
+@pytest.mark.parametrize(
+    "bad, words",
+    [
+        (dict(block_size=50_000), "too short.*block_size=\\d+ or less"),
+        (dict(n_embd=2**20), "GB.*batch_size"),
+        (dict(batch_size=10**10), "GB.*batch_size"),
+        (dict(n_layer=10**9), "GB.*n_layer"),
+        (dict(dropout=1.0), "dropout must be below 1"),
+        (dict(batch_size=0), "batch_size must be above 0"),
+        (dict(learning_rate=math.nan), "learning_rate must be"),
+        (dict(device="tpu"), "device must be"),
+        (dict(device="cuda:99"), "cuda:99 is not available"),
+        (dict(backend="triton"), "backend=triton cannot run: (it needs an NVIDIA|Triton is not)"),
+    ],
+    ids=str,
+)
+def test_refusals_come_before_any_work(tiny, bad, words):
+    cfg = tiny(**bad)
+    with pytest.raises(UserError, match=words):
+        train(cfg)
+    assert not Path(cfg.out_dir).exists()
+
+
+def test_out_of_memory_names_the_settings_that_shrink_the_run(tiny, monkeypatch):
+    def full(*args, **kwargs):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", full)
+    with pytest.raises(UserError, match="batch_size.*gradient_accumulation_steps.*block_size"):
+        train(tiny())
+
+
+def test_a_card_that_torch_cannot_use_gets_one_line(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(device.shutil, "which", lambda name: name)
+    assert device.pick_device("auto").type == "cpu"
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "NVIDIA" in line and "CPU-only" in line and "pytorch.org" in line
+
+
+@pytest.mark.parametrize("capability, dtype", [((7, 5), torch.float16), ((8, 6), torch.bfloat16)])
+def test_precision_follows_the_cards_generation(monkeypatch, capsys, capability, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a card")
+    assert device.pick_dtype("auto", torch.device("cuda")) == dtype
+    assert ("loss scaling and the torch back end" in capsys.readouterr().err) == (capability[0] < 8)
+
+
+def test_an_epoch_visits_each_window_once_and_depends_on_the_seed():
+    tokens = np.arange(1005, dtype=np.uint16)
+    rows = np.concatenate([train_batch(tokens, 10, 9, seed=1, step=s) for s in range(1, 23)])
+    assert (np.diff(rows) == 1).all()
+    for epoch in (rows[:99], rows[99:]):
+        assert (np.diff(np.sort(epoch[:, 0])) == 10).all()
+    assert (rows[:99] != rows[99:]).any()
+    assert (train_batch(tokens, 10, 9, seed=2, step=1) != rows[:9]).any()
+    assert (train_batch(tokens[:11], 10, 3, seed=1, step=5) == tokens[:11]).all()
+
+
+def test_a_bounded_evaluation_spreads_over_the_split():
+    windows = val_windows(np.arange(10_000), 10, max_tokens=50)
+    assert windows[:, 0].tolist() == [0, 2000, 4000, 6000, 8000]
