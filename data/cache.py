@@ -22,8 +22,10 @@ def note(message: str) -> None:
 
 
 def progress(task: str, size: int) -> tqdm:
-    """A bar over bytes. It shows only on a terminal, and only once the job has proved slow."""
-    return tqdm(desc=task, total=size, unit_scale=True, leave=False, disable=None, delay=1)
+    """A bar that shows only on a terminal, and only once the job has proved slow."""
+    return tqdm(
+        desc=task, total=size, unit="B", unit_scale=True, leave=False, disable=None, delay=1
+    )
 
 
 def blocks(path: Path) -> Iterator[bytes]:

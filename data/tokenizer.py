@@ -20,8 +20,8 @@ GPT2_URLS = [  # where tiktoken gets it, then the same file elsewhere
     "https://huggingface.co/openai-community/gpt2/resolve/main/vocab.json",
 ]
 GPT2_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
-# BPE merges bytes only within the words that a pattern finds. Ours keeps marks (\p{M}, such as
-# the vowels of Hindi and Thai) inside words, and is quicker than GPT-2's for never looking ahead.
+# BPE merges bytes only within the words that a pattern finds. Ours is a plainer GPT-2 pattern
+# that keeps marks (\p{M}, such as the vowels of Hindi and Thai) inside their words.
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 BPE_PATTERN = r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+"
 # Matches up to the last place where both patterns surely end a word, so a cut changes no token.
