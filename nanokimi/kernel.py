@@ -17,7 +17,7 @@ def symmetric_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotation
     HAS_ADDEND: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     # One program for each tile (i, j) of each matrix. Those above the diagonal leave at once.
-    tiles = tl.cdiv(n, TILE)
+    tiles = (n + TILE - 1) // TILE
     program = tl.program_id(0).to(tl.int64)  # a batch can hold more than 2^31 elements
     matrix, i, j = program // (tiles * tiles), program // tiles % tiles, program % tiles
     if j > i:
@@ -27,7 +27,7 @@ def symmetric_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotation
 
     a_ptrs = a_ptr + matrix * a_batch + rows[:, None] * a_row + inner[None, :] * a_col
     b_ptrs = b_ptr + matrix * b_batch + inner[:, None] * b_row + cols[None, :] * b_col
-    tile = tl.zeros((TILE, TILE), tl.float32)
+    tile = tl.full((TILE, TILE), 0, tl.float32)
     for done in range(0, k, DEPTH):  # the masks trim tiles that hang over an edge
         a = tl.load(a_ptrs, (rows[:, None] < n) & (inner[None, :] < k - done), other=0.0)
         b = tl.load(b_ptrs, (inner[:, None] < k - done) & (cols[None, :] < n), other=0.0)

@@ -1,0 +1,212 @@
+"""Time Newton-Schulz, the optimizer step, training and sampling on this machine.
+
+python bench.py [--device=cpu] [--json=results.json]
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from model import largest_logits
+from nanokimi import report, settings
+from nanokimi.backend import why_no_kernel
+from nanokimi.device import device_name, pick_device, synchronize
+from nanokimi.errors import plain_errors
+from optimizer import Muon, newton_schulz
+from train import Settings, build_model, train
+
+Row = dict[str, Any]
+Jobs = dict[str, Callable[[], Any]]
+
+
+@dataclass
+class BenchSettings:
+    device: str = "auto"  # or "cpu", "mps", "cuda", "cuda:1"
+    json: str = ""  # a file to write the figures to
+
+
+def seconds(jobs: Jobs, device: torch.device, budget: float = 0.5) -> dict[str, float]:
+    """Each job's median time. They take turns, so that a noisy machine slows them all alike."""
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    while any(sum(t[1:]) < budget * 2 and len(t) < 4 for t in times.values()) or (
+        sum(sum(t[1:]) for t in times.values()) < budget * len(jobs)
+    ):
+        for name, job in jobs.items():
+            synchronize(device)
+            start = time.perf_counter()
+            job()
+            synchronize(device)
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(t[1:]) for name, t in times.items()}  # the first warms up
+
+
+def plain_newton_schulz(G: Tensor) -> Tensor:
+    """The baseline: the textbook iteration on one matrix, in the precision that it is given."""
+    X = G.T if G.size(0) > G.size(1) else G
+    X = X / (X.norm() + 1e-7)
+    for _ in range(5):
+        A = X @ X.T
+        X = 3.4445 * X + (-4.7750 * A + 2.0315 * A @ A) @ X
+    return X.T if G.size(0) > G.size(1) else X
+
+
+@torch.no_grad()
+def plain_muon_step(params: list[Any], momenta: list[Tensor]) -> None:
+    for p, momentum in zip(params, momenta):
+        update = plain_newton_schulz(p.grad.lerp(momentum.lerp_(p.grad, 0.05), 0.95))
+        p.mul_(1 - 1e-4).add_(update, alpha=-1e-3 * 0.2 * max(p.shape) ** 0.5)
+
+
+def bench_newton_schulz(device: torch.device) -> list[Row]:
+    shapes = [(64, 48, 96), (4, 384, 384), (2, 384, 1536)]
+    n, dtype = 1024, torch.float32
+    if device.type == "cuda":
+        shapes += [(8, 1024, 1024), (8, 1024, 4096), (2, 2048, 8192), (1, 4096, 4096)]
+        n, dtype = 8192, torch.float16
+    A = torch.randn(n, n, device=device, dtype=dtype)
+    peak = 2 * n**3 / seconds({"": lambda: A @ A}, device)[""]
+    table = []
+    for count, rows, cols in shapes:
+        # Singular values from 1 to 1e-4, like a gradient's. Gaussian matrices hide rounding.
+        U, V = (torch.linalg.qr(torch.randn(size, rows)).Q for size in (rows, cols))
+        G = (U * torch.logspace(0, -4, rows) @ V.T).to(device)
+        exact = plain_newton_schulz(G.to("cpu" if device.type == "mps" else device).double()).cpu()
+        backends = ["torch"] if why_no_kernel(device) else ["torch", "triton", "auto"]
+        stack = G.repeat(count, 1, 1)
+        jobs: Jobs = {name: partial(newton_schulz, stack, backend=name) for name in backends}
+        if cols < 2048:
+            jobs["plain fp32"] = partial(lambda Gs: [plain_newton_schulz(G) for G in Gs], stack)
+        flops = count * (20 * rows**2 * cols + 10 * rows**3)  # the plain iteration's
+        for name, took in seconds(jobs, device, 0.2).items():
+            error = float((jobs[name]()[0].cpu() - exact).norm() / exact.norm())
+            row = {"shape": f"{count} x {rows} x {cols}", "back end": name, "ms": took * 1e3}
+            table.append(row | {"error": error, "% of matmul peak": 100 * flops / took / peak})
+    return table
+
+
+def bench_optimizers(device: torch.device) -> list[Row]:
+    def gpt2(width: int) -> list[tuple[int, int]]:
+        return [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)] * 6
+
+    attention = [(96, 96), (64, 96), (144, 48), (96, 96)] * 4
+    experts = [(48, 96), (48, 96), (96, 48)] * 27
+    models = {"small, with experts": attention + experts + [(192, 96), (192, 96), (96, 192)]}
+    for width in (384, 1024, 2048) if device.type == "cuda" else (384,):
+        models[f"6 GPT-2 blocks of {width}"] = gpt2(width)
+    table = []
+    for model, shapes in models.items():
+        params = [nn.Parameter(torch.randn(shape, device=device)) for shape in shapes]
+        for p in params:
+            p.grad = torch.randn_like(p)
+        jobs: Jobs = {"Muon": Muon(params).step}
+        if not why_no_kernel(device):
+            jobs["Muon, torch back end"] = Muon(params, backend="torch").step
+        jobs["plain Muon"] = partial(plain_muon_step, params, [torch.zeros_like(p) for p in params])
+        jobs["fused AdamW"] = torch.optim.AdamW(params, fused=True).step
+        # torch's Muon is always bf16, which on many CPUs takes minutes for the larger model.
+        slow = device.type == "cpu"
+        if not slow:
+            jobs["torch.optim.Muon"] = torch.optim.Muon(params).step
+        times = seconds(jobs, device)
+        if slow:
+            smallest = min(params, key=Tensor.numel)
+            once = seconds({"": torch.optim.Muon([smallest]).step}, device, 0.05)[""]
+            times["torch.optim.Muon, at least"] = once * len(params)
+        for name, took in times.items():
+            row = {"model": model, "optimizer": name, "ms": took * 1e3}
+            table.append(row | {"times ours": took / times["Muon"]})
+    return table
+
+
+def bench_training(device: torch.device) -> list[Row]:
+    """train() itself, on the offline dataset, with the sizes of a shipped config."""
+    config, steps = ("gpu", 40) if device.type == "cuda" else ("cpu", 14)
+    with tempfile.TemporaryDirectory() as folder:
+        text = Path(folder, "text.txt")
+        text.write_text(Path(__file__).read_text(encoding="utf-8") * 4, encoding="utf-8")
+        flags = dict(dataset=text, out_dir=folder, device=str(device), quiet=True)
+        flags |= dict(max_iters=steps, log_interval=4, eval_interval=0)
+        cfg = settings.load(Settings, [f"config/shakespeare_{config}.py"], flags).resolved()
+        last = train(cfg)
+        warm = report.read_metrics(Path(folder))[1]
+    step = (last["train_seconds"] - warm["train_seconds"]) / (last["step"] - warm["step"])
+
+    model = build_model(cfg, vocab_size=65).to(device)
+    q = torch.randn(cfg.batch_size, cfg.block_size, cfg.n_head, cfg.head_dim, device=device)
+    q = (q.bfloat16() if device.type == "cuda" else q).transpose(1, 2)
+
+    def qk_clip() -> None:
+        for attention in model.attentions:
+            attention.max_logit.clamp_(min=largest_logits(q, q))
+            attention.qk_clip(cfg.qk_clip)
+
+    row = {"config": f"shakespeare_{config}", "tokens/s": last["tokens"] / last["step"] / step}
+    share = seconds({"": qk_clip}, device)[""] / step
+    return [row | {"ms a step": step * 1e3, "% QK-Clip": 100 * share, "peak MB": peak_mb(device)}]
+
+
+def peak_mb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device) / 1e6
+    if sys.platform == "win32":
+        return float("nan")
+    import resource
+
+    in_bytes = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * in_bytes / 1e6
+
+
+def bench_sampling(device: torch.device) -> list[Row]:
+    cfg = settings.load(Settings, ["config/shakespeare_cpu.py"], {"block_size": 256})
+    model = build_model(cfg, vocab_size=65).to(device).eval()
+    prompt = torch.randint(65, (224,)).tolist()
+
+    def generate(use_cache: bool) -> list[int]:
+        return list(model.generate(prompt, 32, use_cache=use_cache))
+
+    times = seconds({"on": partial(generate, True), "off": partial(generate, False)}, device)
+    return [
+        {"context": 256, "cache": name, "tokens/s": 32 / took, "speed-up": times["off"] / took}
+        for name, took in times.items()
+    ]
+
+
+def print_table(title: str, rows: list[Row]) -> None:
+    def cell(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        return str(value)
+
+    lines = [list(rows[0]), *([cell(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    print(f"\n{title}")
+    for line in lines:
+        print("  " + "  ".join(map(str.ljust, line, widths)).rstrip(), flush=True)
+
+
+def bench(cfg: BenchSettings) -> None:
+    device = pick_device(cfg.device)
+    results: Row = {"device": device_name(device), "torch": torch.__version__}
+    print(f"{results['device']}, torch {results['torch']}")
+    # Training goes first, so that the peak memory is its own.
+    for part in (bench_training, bench_sampling, bench_newton_schulz, bench_optimizers):
+        title = part.__name__.removeprefix("bench_")
+        results[title] = part(device)
+        print_table(title, results[title])
+    if cfg.json:
+        Path(cfg.json).write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        bench(settings.from_command_line(BenchSettings, __doc__))

@@ -1,0 +1,64 @@
+"""Training on an NVIDIA GPU. The kernel's own GPU tests are in test_kernel.py."""
+
+import warnings
+from dataclasses import replace
+
+import pytest
+import torch
+from spectra import decaying, exact, relative_error
+
+import sample
+from nanokimi.errors import UserError
+from optimizer import newton_schulz
+from train import train
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+
+
+@pytest.mark.parametrize("backend", ["torch", "auto"])
+@pytest.mark.parametrize("shape", [(9, 48, 96), (1024, 1024), (2, 3072, 768)])
+def test_newton_schulz_matches_float64(shape, backend):
+    G = decaying(*shape)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert relative_error(newton_schulz(G.cuda(), backend=backend), exact(G)) < 0.05
+
+
+@pytest.mark.parametrize(
+    "changes", [dict(dtype="float32"), dict(dtype="float16"), {}, dict(compile=True)], ids=str
+)
+def test_training_follows_the_cpu_and_moves_back_to_it(tiny, changes):
+    shared = dict(max_iters=20, n_embd=32, qk_clip=2.0)
+    cfg = tiny("gpu", device="cuda", sample_tokens=20, quiet=False, **shared, **changes)
+    on_gpu = train(cfg)["val_loss"]
+    assert on_gpu == pytest.approx(train(tiny("cpu", **shared))["val_loss"], abs=0.05)
+    assert sample.load(cfg.out_dir)[0].head.weight.device.type == "cpu"
+    moved = replace(cfg, init_from="resume", max_iters=30, compile=False, dtype="auto")
+    assert train(replace(moved, device="cpu"))["val_loss"] < on_gpu
+    assert train(replace(moved, max_iters=40))["val_loss"] < on_gpu
+
+
+def test_a_step_waits_for_the_gpu_once_for_each_expert_layer(tiny):
+    def waits(steps):
+        cfg = tiny(str(steps), device="cuda", n_layer=4, max_iters=steps, log_interval=0)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                train(cfg)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("synchronizing" in str(warning.message) for warning in caught)
+
+    waits(3)  # settles the back end of each shape
+    assert waits(15) - waits(5) == 10 * 3
+
+
+def test_running_out_of_memory_is_explained(tiny):
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(3e8 / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(UserError, match="out of memory.*batch_size"):
+            train(tiny(device="cuda", n_embd=256, batch_size=8000))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -1,0 +1,214 @@
+"""The model against transformers' DeepSeek-V3, and against what its parts promise."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from model import Kimi, ModelConfig, MoE, largest_logits
+
+SMALL = dict(vocab_size=50, block_size=24, n_layer=3, n_head=4, n_embd=32, head_dim=12, rope_dim=4)
+SMALL |= dict(kv_rank=12, mlp_dim=48, expert_dim=16, n_experts=6, experts_per_token=2)
+
+
+def scrambled(**changes):
+    """Large weights, uneven gains and a router bias: at initialisation, mistakes would hide."""
+    torch.manual_seed(0)
+    model = Kimi(ModelConfig(**SMALL | changes))
+    for tensor in model.state_dict().values():
+        tensor.normal_(std=0.3).add_(tensor.ndim == 1)
+    return model
+
+
+def tokens(batch=3, length=24):
+    return torch.randint(50, (batch, length), generator=torch.Generator().manual_seed(1))
+
+
+def oracle(model):
+    from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
+
+    c = model.config
+    config = DeepseekV3Config(
+        vocab_size=c.vocab_size, hidden_size=c.n_embd, num_hidden_layers=c.n_layer,
+        num_attention_heads=c.n_head, num_key_value_heads=c.n_head, intermediate_size=c.mlp_dim,
+        moe_intermediate_size=c.expert_dim, n_routed_experts=c.n_experts or 2, n_shared_experts=1,
+        num_experts_per_tok=c.experts_per_token, n_group=1, topk_group=1, num_mtp_layers=0,
+        first_k_dense_replace=c.n_dense_layers if c.n_experts else c.n_layer,
+        norm_topk_prob=c.experts_per_token > 1, routed_scaling_factor=c.experts_per_token**0.5,
+        q_lora_rank=c.q_rank or None, kv_lora_rank=c.kv_rank, qk_rope_head_dim=c.rope_dim,
+        qk_nope_head_dim=c.head_dim - c.rope_dim, v_head_dim=c.head_dim, rms_norm_eps=1e-6,
+        rope_parameters={"rope_type": "default", "rope_theta": c.rope_theta},
+    )  # fmt: skip
+    renames = {
+        "embed.": "embed_tokens.", "blocks.": "layers.", "attn_norm": "input_layernorm",
+        "mlp_norm": "post_attention_layernorm", "attn.": "self_attn.", "q_down.0": "q_a_proj",
+        "q_down.1": "q_a_layernorm", "q_up": "q_b_proj" if c.q_rank else "q_proj",
+        "kv_down": "kv_a_proj_with_mqa", "kv_norm": "kv_a_layernorm", "kv_up": "kv_b_proj",
+        ".out.": ".o_proj.", "shared": "shared_experts", "router": "gate",
+        "mlp.bias": "mlp.gate.e_score_correction_bias",
+    }  # fmt: skip
+    ours = model.state_dict()
+    theirs = {"lm_head.weight": ours.pop("head.weight")}
+    for old, tensor in ours.items():
+        name = old
+        for a, b in renames.items():
+            name = name.replace(a, b)
+        if old.endswith("experts.gate"):
+            name, tensor = f"{name}_up_proj", torch.cat([tensor, ours[old[:-4] + "up"]], 1)
+        elif old.endswith(("gate", "up", "down")):
+            name += "_proj" if ".experts." in old else "_proj.weight"
+        if not old.endswith("experts.up"):
+            theirs[f"model.{name}"] = tensor
+    reference = DeepseekV3ForCausalLM(config)
+    reference.load_state_dict(theirs)
+    return reference.eval()
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, dict(q_rank=20, rope_theta=100.0), dict(n_experts=0), dict(experts_per_token=1)]
+)
+def test_logits_loss_and_gradients_equal_deepseek_v3(changes):
+    model, idx = scrambled(**changes), tokens()
+    reference = oracle(model)
+    expected = reference(idx, labels=idx)
+    logits, loss = model(idx, F.pad(idx[:, 1:], (0, 1), value=-1))
+    torch.testing.assert_close(logits, expected.logits, rtol=0, atol=1e-4)
+    torch.testing.assert_close(loss, expected.loss)
+    loss.backward(), expected.loss.backward()
+    expected_grad = reference.model.embed_tokens.weight.grad
+    torch.testing.assert_close(model.embed.weight.grad, expected_grad, rtol=0, atol=1e-5)
+    assert all(p.grad.any() for p in model.parameters())
+
+
+def test_no_position_sees_the_future():
+    model, idx = scrambled(), tokens()
+    other = torch.cat([idx[:, :10], (idx[:, 10:] + 1) % 50], 1)
+    difference = (model(idx)[0] - model(other)[0]).abs().amax((0, 2))
+    assert difference[:10].max() < 1e-5 and difference[10:].min() > 1e-2
+
+
+@pytest.mark.parametrize("prompt", [1, 7])
+def test_cached_logits_equal_uncached_and_only_latents_are_kept(prompt):
+    model, idx, cache = scrambled(q_rank=8).eval(), tokens(), [[], [], []]
+    pieces = [idx[:, :prompt], *idx[:, prompt:].split(1, 1)]
+    cached = torch.cat([model(piece, cache=cache)[0] for piece in pieces], 1)
+    torch.testing.assert_close(cached, model(idx)[0], rtol=0, atol=1e-4)
+    assert sum(t.numel() for layer in cache for t in layer) == 3 * idx.numel() * (12 + 4)
+    with pytest.raises(ValueError, match="one more at a time"):
+        model(idx[:, :2], cache=cache)
+
+
+@pytest.mark.parametrize("block_size, prompt", [(24, 3), (24, 40), (1, 2)])
+def test_generating_past_the_context_agrees_with_and_without_the_cache(block_size, prompt):
+    model, start = scrambled(block_size=block_size).eval(), tokens(1, prompt)[0].tolist()
+    cached, uncached = (list(model.generate(start, 60, 0, use_cache=c)) for c in (True, False))
+    assert cached == uncached and len(cached) == 60 and len(start) == prompt
+
+
+def naive_largest_logits(q, k):
+    scores = q @ k.mT / q.size(-1) ** 0.5
+    return scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf).amax((0, 2, 3))
+
+
+@pytest.mark.parametrize("length", [1, 64, 65, 300])
+def test_largest_logits_are_causal_and_exact(length):
+    q, k = torch.randn(2, 2, 3, length, 8, generator=torch.Generator().manual_seed(length))
+    k[:, :, -1] = 9 * q[:, :, max(0, length - 2)]  # a huge logit, in the future
+    torch.testing.assert_close(largest_logits(q, k), naive_largest_logits(q, k))
+
+
+def test_a_long_context_never_holds_all_scores():
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            results = result if isinstance(result, tuple) else [result]
+            sizes.extend(t.numel() for t in results if torch.is_tensor(t))
+            return result
+
+    idx = tokens(1, 2048)
+    with Watch():
+        scrambled(n_layer=1)(idx, idx)[1].backward()
+    assert max(sizes) <= 4 * 2048 * 2048 / 8
+
+
+def test_qk_clip_brings_exactly_the_offending_heads_to_tau(monkeypatch):
+    seen, attend = [], F.scaled_dot_product_attention
+
+    def spy(q, k, v, **kwargs):
+        seen.append((naive_largest_logits(q, k).detach(), q @ k.mT, v))
+        return attend(q, k, v, **kwargs)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    model, idx = scrambled(n_layer=1, q_rank=8), tokens()
+    model(idx)
+    tau = seen[0][0].sort().values[1:3].mean().item()
+    assert model.after_step(tau, 0)["max_logit"] == pytest.approx(seen[0][0].max().item())
+    model(idx)
+    (before, scores, values), (after, clipped_scores, clipped_values) = seen
+    torch.testing.assert_close(after, before.clamp(max=tau))
+    torch.testing.assert_close(clipped_scores, scores * (after / before)[:, None, None])
+    assert torch.equal(clipped_scores[:, before < tau], scores[:, before < tau])
+    assert torch.equal(clipped_values, values)
+
+
+def test_evaluation_leaves_no_trace_and_statistics_start_afresh():
+    model = scrambled()
+    model(tokens())
+    model.after_step(0, 0)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    model.eval()(tokens())
+    model.after_step(0.01, 0.1)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_balancing_evens_a_skewed_router():
+    model, idx = scrambled(n_layer=2), tokens(16)
+    model.moes[0].bias[:2] += 1
+    shares = []
+    for _ in range(100):
+        model(idx)
+        shares.append(model.after_step(0, 0.01)["expert_load"])
+    assert shares[0].max() > 0.4
+    assert torch.stack(shares[-10:]).mean(0).sub(1 / 6).abs().max() < 0.03
+
+
+def test_the_bias_follows_the_centred_sign_rule_in_fp32():
+    moe = MoE(ModelConfig(**SMALL | dict(n_experts=4)).resolved())
+    moe.bias += 1.0001
+    moe.bfloat16().load.copy_(torch.tensor([9, 1, 1, 1]))
+    moe.balance(1e-4)
+    assert (moe.bias - 1.0001).tolist() == pytest.approx([-1.5e-4, 5e-5, 5e-5, 5e-5], abs=2e-7)
+
+
+def test_experts_compute_only_their_own_tokens_and_idle_ones_get_zero_gradients():
+    moe = scrambled().moes[0]
+    moe.bias[5] = -10
+    with FlopCounterMode(display=False) as counter:
+        y = moe(torch.randn(2, 10, 32))
+    assert counter.get_total_flops() == 2 * 20 * (32 * 6 + (2 + 1) * 3 * 32 * 16)
+    y.sum().backward()
+    assert moe.load.sum() == 40 and moe.load[5] == 0 and not moe.experts.up.grad[5].any()
+
+
+def test_compiling_breaks_only_at_the_experts_and_never_recompiles():
+    from torch._dynamo.testing import CompileCounter
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset(), counters.clear()
+    model, backend, graphs = scrambled(), CompileCounter(), []
+    expected = model(tokens(), tokens())[1]
+    model.compile(backend=backend)
+    torch.testing.assert_close(model(tokens(), tokens())[1], expected)
+    for idle in range(3):
+        for moe, expert in itertools.product(model.moes, range(6)):
+            moe.bias[expert] = -9.0 * (expert == idle)
+        model(tokens().roll(idle), tokens())[1].backward()
+        model.after_step(1.0, 0.01)
+        graphs.append(backend.frame_count)
+    assert graphs[0] == graphs[-1] > 0
+    assert counters["graph_break"] and all("disable" in why for why in counters["graph_break"])
