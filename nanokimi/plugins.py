@@ -1,16 +1,117 @@
-"""Build the optimizer that the settings name."""
+"""Build the optimizer that the settings name: ours, a plug-in file's, or a torch.optim class."""
 
+import inspect
+import sys
 from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
+from nanokimi import _ROOT
 from nanokimi.errors import UserError
+from nanokimi.settings import find_file
+
+OURS = ("muon", "adamw")
+UNFIT = {
+    "lbfgs": "it must evaluate the loss many times in a step",
+    "sparseadam": "it takes only sparse gradients",
+    "muon": "it takes only 2-D parameters; optimizer=muon is ours",
+    "optimizer": "it is only the base class",
+}
+
+
+class Joined:
+    """A plug-in's optimizer and the AdamW for the other parameters, stepped as one."""
+
+    def __init__(self, *parts: Optimizer) -> None:
+        self.parts = parts
+
+    @property
+    def param_groups(self) -> list[dict]:  # loading a checkpoint replaces the parts' lists
+        return [group for part in self.parts for group in part.param_groups]
+
+    def step(self) -> None:
+        for part in self.parts:
+            part.step()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for part in self.parts:
+            part.zero_grad(set_to_none)
 
 
 def build(cfg: Any, groups: list[dict], create: Callable[..., Any]) -> torch.optim.Optimizer:
     """`create(groups, "muon" | "adamw", **args)` makes one of ours."""
+    path = plugin_file(cfg.optimizer)
     try:
-        return create(groups, cfg.optimizer, **cfg.optimizer_args)
-    except (TypeError, ValueError) as error:
-        raise UserError(f"optimizer={cfg.optimizer}: {error}") from None
+        if path:
+            return from_file(path, cfg, groups, create)
+        if cfg.optimizer.lower() in OURS:
+            return create(groups, cfg.optimizer.lower(), **cfg.optimizer_args)
+        return from_torch(cfg, groups)
+    except Exception as error:  # a plug-in can raise anything
+        kind = "" if isinstance(error, UserError | ValueError) else f"{type(error).__name__}: "
+        raise UserError(f"optimizer={cfg.optimizer}: {kind}{error}") from None
+
+
+def shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_ROOT.glob("config/optimizers/[!_]*.py"))}
+
+
+def plugin_file(name: str) -> Path | None:
+    return find_file(name) if name.endswith(".py") else shipped().get(name.lower())
+
+
+def from_file(path: Path, cfg: Any, groups: list[dict], create: Callable[..., Any]) -> Any:
+    module = sys.modules["nanokimi_plugin"] = ModuleType("nanokimi_plugin")
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), str(path), "exec"), vars(module))  # an import could be stale
+    if not callable(getattr(module, "create", None)):
+        raise UserError("the file must define create(params, lr, weight_decay, **args)")
+    params: list = [p for group in groups if group["use_muon"] for p in group["params"]]
+    rest = [group for group in groups if not group["use_muon"]]
+    if getattr(module, "all_parameters", False):
+        params, rest = plain_groups(cfg, groups), []
+    # A further argument that has no default and is named after a setting gets that setting.
+    further = list(inspect.signature(module.create).parameters.values())[3:]
+    asked = [p.name for p in further if p.default is p.empty and hasattr(cfg, p.name)]
+    args = {name: getattr(cfg, name) for name in asked} | cfg.optimizer_args
+    own = module.create(params, lr=cfg.learning_rate, weight_decay=cfg.weight_decay, **args)
+    if not isinstance(own, Optimizer):
+        raise UserError(f"create must return a torch.optim.Optimizer, not {type(own).__name__}")
+    return Joined(own, create(rest, "adamw")) if rest else own
+
+
+def from_torch(cfg: Any, groups: list[dict]) -> Optimizer:
+    name = cfg.optimizer.lower().removeprefix("torch.optim.")
+    classes = {key.lower(): x for key, x in vars(torch.optim).items() if isinstance(x, type)}
+    if name in UNFIT:
+        raise UserError(f"torch's class does not fit: {UNFIT[name]}")
+    if name not in classes:
+        known = dict.fromkeys([*OURS, *shipped(), *sorted(set(classes) - set(UNFIT))])
+        raise UserError(f"unknown. Give a plug-in's FILE.py, or one of {', '.join(known)}")
+    groups = plain_groups(cfg, groups)
+    # Most of these classes add their decay to the gradient, where it means something else.
+    decays = [group.get("weight_decay", cfg.weight_decay) for group in groups]
+    groups = [group | {"weight_decay": 0.0} for group in groups]
+
+    @torch.no_grad()
+    def decay(optimizer: Optimizer, *_: Any) -> None:
+        for group, rate in zip(optimizer.param_groups, decays):
+            torch._foreach_mul_(group["params"], 1 - group["lr"] * rate)
+
+    optimizer = classes[name](groups, lr=cfg.learning_rate, **cfg.optimizer_args)
+    optimizer.register_step_pre_hook(decay)
+    return optimizer
+
+
+def plain_groups(cfg: Any, groups: list[dict]) -> list[dict]:
+    """Every parameter, in groups that any optimizer understands."""
+    outer = {"lr": cfg.adamw_learning_rate} if cfg.adamw_learning_rate else {}
+    return [
+        {key: group[key] for key in ("params", "weight_decay") if key in group}
+        | ({} if group["use_muon"] else outer)
+        for group in groups
+    ]

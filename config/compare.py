@@ -1,0 +1,17 @@
+# What `python compare.py` uses when it is given no config: offline, minutes on two CPU cores.
+dataset = "python"
+tokenizer = "byte"
+
+n_layer = 2
+n_head = 2
+n_embd = 64
+block_size = 64
+
+max_iters = 200
+batch_size = 16
+warmup_iters = 20
+eval_tokens = 16384
+
+# Only where each search starts.
+learning_rate = 0.02
+per_optimizer = {"adamw": {"learning_rate": 0.01}, "lion": {"learning_rate": 0.002}}
