@@ -111,7 +111,8 @@ def draw(rows: list[Values], metric: str, path: Path) -> None:
     by_rate.set(xlabel="learning rate (★ chosen, × diverged)", title="Final loss by rate")
     by_rate.set_xscale("log")
     by_rate.xaxis.set(major_formatter="{x:g}", minor_formatter="")
-    by_rate.locator_params("x", subs=(1, 3))
+    low, high = by_rate.get_xlim()
+    by_rate.locator_params("x", subs=(1, 3) if high < 500 * low else (1,))
     by_step.legend(*by_rate.get_legend_handles_labels())
     for axes in figure.axes:
         axes.grid(alpha=0.3)

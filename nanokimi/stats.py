@@ -4,6 +4,7 @@ A run that diverged has an infinite loss.
 """
 
 import math
+from functools import cache
 from itertools import pairwise
 from statistics import mean, stdev
 from typing import Any
@@ -38,6 +39,7 @@ def is_bracketed(curve: Curve) -> bool:
     return any(0.49 < r < 1 for r in ratios) and any(1 < r < 2.04 for r in ratios)
 
 
+@cache
 def student_t(confidence: float, df: int) -> float:
     """The t with P(|T| < t) = confidence. The angle atan(T / sqrt(df)) has density cos^(df - 1)."""
     edges = np.linspace(0, math.pi / 2, 20001)

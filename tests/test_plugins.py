@@ -1,0 +1,228 @@
+import numpy as np
+import pytest
+import torch
+
+import train
+from nanokimi import checkpoint, plugins
+from nanokimi.errors import Interrupted, UserError
+
+LR, DECAY, MOMENTUM = 0.03, 0.4, 0.8
+SHAPES = [(7, 4), (4, 7), (3, 7, 4), (5, 5)]  # the stack is batched with the first
+PLAIN = """import torch
+def create(params, lr, weight_decay, dampening=0.0):
+    return torch.optim.SGD(params, lr, 0.9, dampening, weight_decay)
+"""
+
+
+def orthogonal(G):
+    U, s, Vt = np.linalg.svd(G / np.linalg.norm(G), full_matrices=False)
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    return U * s @ Vt
+
+
+def muon_directions(grads):
+    M = 0
+    for G in grads:
+        M = MOMENTUM * M + G
+        yield orthogonal(G + MOMENTUM * M)
+
+
+def normuon(W, grads):
+    v = 0
+    for U in muon_directions(grads):
+        v = 0.95 * v + 0.05 * (U**2).mean(1 if len(W) >= len(W.T) else 0, keepdims=True)
+        even = U / np.sqrt(v)
+        even *= np.linalg.norm(U) / np.linalg.norm(even)
+        W = W - LR * (0.2 * max(W.shape) ** 0.5 * even + DECAY * W)
+    return W
+
+
+def cautious_muon(W, grads):
+    for U in muon_directions(grads):
+        W = W - LR * (0.2 * max(W.shape) ** 0.5 * U + DECAY * W * (U * W >= 0))
+    return W
+
+
+def lion(W, grads):
+    M = 0
+    for G in grads:
+        W = W - LR * (np.sign(0.9 * M + 0.1 * G) + DECAY * W)
+        M = 0.99 * M + 0.01 * G
+    return W
+
+
+def soap(W, grads):
+    first, M, V = grads[0], 0, 0
+    L, R = 0.1 * first @ first.T, 0.1 * first.T @ first
+    QL, _, QRt = np.linalg.svd(first)
+    QR = QRt.T
+    for t, G in enumerate(grads[1:], 1):
+        M, V = 0.7 * M + 0.3 * G, 0.9 * V + 0.1 * (QL.T @ G @ QR) ** 2
+        N = QL.T @ M @ QR / (1 - 0.7**t) / (np.sqrt(V / (1 - 0.9**t)) + 1e-8)
+        W = W - LR * (QL @ N @ QR.T + DECAY * W)
+        L, R = 0.9 * L + 0.1 * G @ G.T, 0.9 * R + 0.1 * G.T @ G
+        if t % 3 == 0:
+            QL, QR = np.linalg.qr(L @ QL)[0], np.linalg.qr(R @ QR)[0]
+    return W
+
+
+@pytest.mark.parametrize(
+    "rule, shapes, changes",
+    [
+        (normuon, SHAPES, {}),
+        (cautious_muon, SHAPES, {}),
+        (lion, SHAPES, {}),
+        # With two sides that differ by one at most, the eigenvectors are unique but for sign.
+        (soap, [(5, 4), (3, 4, 5)], dict(beta1=0.7, beta2=0.9, optimizer_args={"refresh": 3})),
+    ],
+)
+def test_a_shipped_plugin_follows_its_rule(tiny, rule, shapes, changes):
+    rng = np.random.default_rng(0)
+    starts = [rng.normal(size=shape) for shape in shapes]
+    grads = [rng.normal(size=(9, *shape)) for shape in shapes]
+    params = [torch.nn.Parameter(torch.tensor(W)) for W in starts]
+    muon = dict(momentum=MOMENTUM, nesterov=True, ns_steps=5, ns_coefficients="jordan")
+    cfg = tiny(optimizer=rule.__name__, learning_rate=LR, weight_decay=DECAY, **muon, **changes)
+    optimizer = plugins.build(cfg, [dict(params=params, use_muon=True)], None)
+    for step in range(9):
+        for p, G in zip(params, grads):
+            p.grad = torch.tensor(G[step])
+        optimizer.step()
+    for p, W, G in zip(params, starts, grads):
+        stack = (-1, *W.shape[-2:])
+        expected = map(rule, W.reshape(stack), G.reshape(9, *stack).swapaxes(0, 1))
+        np.testing.assert_allclose(p.detach().reshape(stack), list(expected), atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["normuon", "cautious_muon", "SOAP", "lion", "NAdam"])
+def test_resuming_is_exact(tiny, monkeypatch, name):
+    monkeypatch.setattr("nanokimi.report.plot_loss", lambda *_: None)
+    args = {"refresh": 2} if name == "SOAP" else {}
+    same = dict(optimizer=name, optimizer_args=args, learning_rate=0.01, max_iters=8)
+    whole, parted = tiny("whole", **same), tiny("parted", checkpoint_interval=5, **same)
+    train.train(whole)
+    real = train.train_batch
+
+    def stop_at_seven(*arguments):
+        if arguments[-1] == 7:
+            raise Interrupted
+        return real(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(train, "train_batch", stop_at_seven)
+        train.train(parted)
+    assert checkpoint.find(parted.out_dir).step == 5
+    train.train(tiny("parted", init_from="resume", **same))
+    expected, found = (checkpoint.find(cfg.out_dir).weights() for cfg in (whole, parted))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def built(cfg):
+    model = train.build_model(cfg, 20)
+    return model, train.build_optimizer(model, cfg)
+
+
+def held(optimizer):
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+@pytest.fixture
+def plugin(tmp_path, monkeypatch):
+    def write(source):
+        (tmp_path / "mine.py").write_text(source)
+        return "mine.py"
+
+    monkeypatch.chdir(tmp_path)
+    return write
+
+
+def test_a_plugin_gets_the_hidden_matrices_and_adamw_the_rest(tiny, plugin):
+    cfg = tiny(optimizer=plugin(PLAIN), optimizer_args={"dampening": 0.5}, adamw_learning_rate=0.7)
+    model, optimizer = built(cfg)
+    own, adamw = optimizer.parts
+    rest = {p for p in model.parameters() if p.ndim == 1} | {model.embed.weight, model.head.weight}
+    assert set(held(adamw)) == rest and set(held(own)) == set(model.parameters()) - rest
+    assert own.param_groups[0]["dampening"] == 0.5
+    assert {group["lr"] for group in adamw.param_groups} == {0.7}
+
+
+def test_a_plugin_can_ask_for_everything(tiny, plugin):
+    cfg = tiny(optimizer=plugin(PLAIN + "all_parameters = True"), weight_decay=0.3)
+    model, optimizer = built(cfg)
+    assert set(held(optimizer)) == set(model.parameters())
+    decays = {(p.ndim > 1, g["weight_decay"]) for g in optimizer.param_groups for p in g["params"]}
+    assert decays == {(True, 0.3), (False, 0.0)}
+
+
+def test_only_an_argument_without_a_default_takes_a_setting(tiny, plugin):
+    source = """import torch
+def create(params, lr, weight_decay, beta1, beta2=0.5):
+    return torch.optim.Adam(params, lr, (beta1, beta2))"""
+    _, optimizer = built(tiny(optimizer=plugin(source), beta1=0.1, beta2=0.2))
+    assert optimizer.param_groups[0]["betas"] == (0.1, 0.5)
+
+
+@pytest.mark.parametrize("overflow", [False, True])
+def test_loss_scaling_steps_both_parts_or_neither(tiny, overflow):
+    model, optimizer = built(tiny(optimizer="normuon"))
+    before = [p.clone() for p in model.parameters()]
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(sum(p.sum() for p in model.parameters())).backward()
+    model.norm.weight.grad[0] = torch.inf if overflow else 1
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    optimizer.zero_grad()
+    assert {p.equal(old) for p, old in zip(model.parameters(), before)} == {overflow}
+    assert all(p.grad is None for p in model.parameters())
+
+
+def descend(cfg):
+    model, optimizer = built(cfg)
+    for _ in range(3):
+        sum((p - 1).square().sum() for p in model.parameters()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+def test_a_torch_class_gets_decoupled_decay(tiny):
+    same = dict(weight_decay=0.5, learning_rate=0.01, beta1=0.9, beta2=0.999)
+    ours = descend(tiny(optimizer="AdamW", **same))
+    for name in ("adam", "torch.optim.AdamW"):
+        torch.testing.assert_close(descend(tiny(optimizer=name, **same)), ours)
+
+
+def test_every_torch_class_descends_or_is_refused(tiny):
+    start = train.build_model(tiny(), 20).head.weight
+    for name in (n for n, x in vars(torch.optim).items() if isinstance(x, type)):
+        cfg = tiny(optimizer=f"torch.optim.{name.upper()}", learning_rate=0.01, weight_decay=0)
+        if name in ("LBFGS", "SparseAdam", "Muon", "Optimizer"):
+            with pytest.raises(UserError, match="does not fit: it"):
+                built(cfg)
+        else:
+            assert (descend(cfg)["head.weight"] > start).all(), name
+
+
+@pytest.mark.parametrize(
+    "source, args, message",
+    [
+        ("x = 1", {}, "mine.py: the file must define create"),
+        ("def create(:", {}, "SyntaxError.*line 1"),
+        ("import no_such_package", {}, "No module named 'no_such_package'"),
+        ("def create(params, lr, weight_decay): 1 / 0", {}, "ZeroDivisionError"),
+        ("def create(params, lr, weight_decay): pass", {}, "must return a torch.optim.Optimizer"),
+        (PLAIN, {"damping": 1}, "unexpected keyword argument 'damping'"),
+    ],
+)
+def test_a_broken_plugin_is_explained(tiny, plugin, source, args, message):
+    with pytest.raises(UserError, match=message):
+        built(tiny(optimizer=plugin(source), optimizer_args=args))
+
+
+@pytest.mark.parametrize(
+    "name, message", [("saop", "muon.*soap.*sgd"), ("no.py", "'no.py' is not")]
+)
+def test_an_unknown_optimizer_is_explained(tiny, name, message):
+    with pytest.raises(UserError, match=message):
+        built(tiny(optimizer=name))
