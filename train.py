@@ -21,7 +21,7 @@ from nanokimi.errors import plain_errors
 from nanokimi.resume import inherited_settings
 from nanokimi.run import Run
 from optimizer import create_optimizer, split_parameters
-from sample import SampleSettings, write_sample
+from sample import SampleSettings, sample
 
 
 @dataclass(kw_only=True)
@@ -74,6 +74,13 @@ class Settings(ModelConfig):
     device: str = "auto"  # or "cpu", "mps", "cuda", "cuda:1"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the matrix products
     compile: bool = False  # use torch.compile
+    # more devices and less memory: see docs/scaling.md
+    zero_stage: Literal[0, 1, 2, 3] = 0  # under torchrun, shard state (1), gradients, weights (3)
+    master_weights: bool = False  # bf16 weights, with fp32 copies for the optimizer
+    first_moment: Literal["float32", "bfloat16", "float8"] = "float32"  # how momentum is stored
+    second_moment: Literal["float32", "bfloat16"] = "float32"  # how AdamW's squares are stored
+    offload: Literal["none", "first", "second", "both"] = "none"  # moments kept in host memory
+    activation_checkpointing: bool = False  # run each block again instead of keeping its results
 
     # What changes with the choice of optimizer. A config file can have a table like this too.
     per_optimizer: ClassVar = {"adamw": {"learning_rate": 0.005}}
@@ -143,8 +150,8 @@ def train(cfg: Settings) -> dict[str, Any]:
     data = load_dataset(cfg.dataset, tokenizer, cfg.vocab_size, cfg.encoding, cfg.text_field)
     checks.check_fit(cfg, data, world)
 
-    model = build_model(cfg, data.tokenizer.vocab_size).to(world.device)
-    optimizer = build_optimizer(model, cfg)
+    model = world.place(build_model(cfg, data.tokenizer.vocab_size))  # whole, or this rank's shard
+    optimizer = world.adapt(build_optimizer(model, cfg))
     scaler = world.scaler  # keeps fp16's small gradients from vanishing; otherwise does nothing
     if cfg.compile:
         model.compile()
@@ -163,7 +170,7 @@ def train(cfg: Settings) -> dict[str, Any]:
             for x, y in world.micro_batches(batch, cfg.batch_size):
                 with world.autocast():
                     share = model(x, y)[1] * (len(x) / sequences)
-                scaler.scale(share).backward()
+                scaler.scale(share * world.size).backward()  # ranks average their gradients
                 loss += share.detach()
 
             scaler.unscale_(optimizer)
@@ -171,7 +178,8 @@ def train(cfg: Settings) -> dict[str, Any]:
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
-            seen = model.after_step(cfg.qk_clip, cfg.balance_rate)  # QK-Clip, expert balancing
+            with world.as_one():
+                seen = model.after_step(cfg.qk_clip, cfg.balance_rate)  # QK-Clip, expert balancing
 
             # Values stay on the device until a line is written: reading one stalls a GPU.
             lr = cfg.learning_rate * lr_factor(step, cfg)
@@ -184,10 +192,10 @@ def train(cfg: Settings) -> dict[str, Any]:
         result = run.finish(evaluate(model, data, cfg, world))
 
     if cfg.sample_tokens and run.speaks:
-        write_sample(model, data.tokenizer, SampleSettings(max_new_tokens=cfg.sample_tokens))
+        sample(SampleSettings(str(run.dir), max_new_tokens=cfg.sample_tokens, device=cfg.device))
     return result
 
 
 if __name__ == "__main__":
-    with plain_errors():
+    with plain_errors(), scale.one_voice():
         train(settings.from_command_line(Settings, __doc__, inherited_settings))

@@ -15,6 +15,8 @@ _EXPORTS = {
     "newton_schulz": "optimizer",
     "create_optimizer": "optimizer",
     "split_parameters": "optimizer",
+    "MasterWeights": "scale.masters",
+    "shard_muon": "scale.muon",
 }
 __all__ = list(_EXPORTS)
 

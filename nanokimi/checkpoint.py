@@ -1,23 +1,31 @@
 """Checkpoints: safetensors and JSON, never pickles, written whole or not at all.
 
 A checkpoint is the folder RUN/checkpoints/step-N. docs/runs.md describes the format.
+
+One process writes model.safetensors and optimizer.safetensors. Of several, rank R writes
+model-R.safetensors and optimizer-R.safetensors. A tensor that is in several files was cut by rows,
+and its pieces join in the order of checkpoint.json's "files". An fp8 piece KEY has its own
+KEY_scale beside it: a factor for each 128 values. The weights are fp32: the masters, if any.
 """
 
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from nanokimi import scale
 from nanokimi.errors import UserError
+from nanokimi.scale.moments import FP8, SCALE, from_fp8
 
 FORMAT = 1
 Tensors = dict[str, Tensor]
@@ -54,71 +62,160 @@ class Checkpoint:
         except RuntimeError as error:
             raise UserError(f"{self.path} does not fit the model in model.py: {error}") from None
 
-    def tensors(self, kind: str) -> Tensors:
-        name = f"{kind}.safetensors"
+    def tensors(self, kind: str, rank: int = 0, size: int = 1) -> "Pieces":
+        """The files of "model" or "optimizer". The ranks share the work of checking them."""
+        names = [name for name in self.meta["files"] if name.startswith(kind)]
         with self.reading():
-            if file_hash(self.path / name) != self.meta["files"][name]:
-                raise ValueError(f"{name} does not match its checksum")
-            # Copies: a mapped file cannot be deleted on Windows, and ours will be.
-            return {key: t.clone() for key, t in load_file(self.path / name).items()}
+            for name in names[rank::size]:
+                if file_hash(self.path / name) != self.meta["files"][name]:
+                    raise ValueError(f"{name} does not match its checksum")
+            return Pieces([self.path / name for name in names])
 
     def weights(self) -> Tensors:
         """The model's whole state_dict, on the CPU."""
-        return self.tensors("model")
+        pieces = self.tensors("model")
+        return {name: pieces.read(name) for name in pieces.files}
 
-    def restore_optimizer(self, model: nn.Module, optimizer: Any) -> None:
-        tensors = self.tensors("optimizer")
-        for (part, named), packed in zip(parts(model, optimizer), self.meta["optimizer"]):
-            saved = unpack(packed, tensors)
+    def restore_weights(self, model: nn.Module, world: scale.Holder) -> None:
+        """Read what this rank holds. world.publish() then completes the model."""
+        pieces, current = self.tensors("model", world.rank, world.size), model.state_dict()
+        if odd := set(pieces.files) ^ set(current):
+            raise RuntimeError(f"only one of the two has {', '.join(sorted(odd))}")
+        for name, value in model.state_dict(keep_vars=True).items():
+            if (shape := pieces.shape(name)) != list(value.shape):
+                raise RuntimeError(f"{name} is {shape}, not {list(value.shape)}")
+            if not isinstance(value, nn.Parameter):
+                value.copy_(pieces.read(name))
+            elif world.updates(value):
+                world.held(value).copy_(pieces.read(name, world.rows(value)))
+
+    def restore_optimizer(self, model: nn.Module, optimizer: Any, world: scale.Holder) -> None:
+        pieces = self.tensors("optimizer", world.rank, world.size)
+
+        def fetch(p: Tensor, fused: bool, key: str) -> Tensor:
+            value = pieces.read(key, world.rows(p))
+            return value if key.endswith("/step") and not fused else value.to(p.device)  # as torch
+
+        for (part, named), packed in zip(parts(model, optimizer, world), self.meta["optimizer"]):
+            saved = dict(packed["dict"])
+            by_name = dict(saved.pop("state")["dict"])
+            saved = {key: unpack(value, pieces.read) for key, value in saved.items()}
             for group, current in zip(saved["param_groups"], part.state_dict()["param_groups"]):
                 group.update({key: current[key] for key in FROM_SETTINGS if key in current})
-            by_name = saved["state"]
-            saved["state"] = {i: by_name[name] for i, name in enumerate(named) if name in by_name}
-            part.load_state_dict(saved)
-            for name, p in named.items():  # that cast all state to its parameter's dtype: undo it
-                for key, value in by_name.get(name, {}).items():
-                    if isinstance(value, Tensor):
-                        part.state[p][key] = value.to(part.state[p][key].device)
+            # load_state_dict would cast all state to its parameter's dtype, and all at once.
+            part.load_state_dict(saved | {"state": {}})
+            fused = any(part.defaults.get(key) for key in ("fused", "capturable"))
+            for name, p in named.items():
+                if name in by_name and world.updates(p):
+                    state = unpack(by_name[name], partial(fetch, p, fused))
+                    part.state[world.masters.get(p, p)] = world.stow(p, state)
+
+
+class Pieces:
+    """Tensors by name, from the files of any number of ranks."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self.files: dict[str, list[Any]] = {}
+        for path in paths:
+            try:
+                file = safe_open(path, "pt")
+            except SafetensorError as error:
+                raise ValueError(f"{path.name} cannot be read ({error})") from None
+            for key in file.keys():  # noqa: SIM118
+                self.files.setdefault(key, []).append(file)
+
+    def shape(self, key: str) -> list[int]:
+        shapes = [file.get_slice(key).get_shape() for file in self.files[key]]
+        return shapes[0] and [sum(shape[0] for shape in shapes), *shapes[0][1:]]
+
+    def read(self, key: str, rows: slice = slice(None)) -> Tensor:
+        """A copy: a mapped file cannot be deleted on Windows, and ours will be."""
+        if not self.shape(key):
+            return self.files[key][0].get_tensor(key).clone()
+        found, (start, stop, _) = [], rows.indices(self.shape(key)[0])
+        for file in self.files[key]:
+            piece = file.get_tensor(key)
+            if piece.dtype == FP8 and key + SCALE in self.files:
+                piece = from_fp8(piece, file.get_tensor(key + SCALE))
+            found.append(piece[max(start, 0) : max(stop, 0)].clone())
+            start, stop = start - len(piece), stop - len(piece)
+        return torch.cat(found)
 
 
 # A resumed run takes these from its settings; the rest of a group is the optimizer's own state.
 FROM_SETTINGS = ("params", "param_names", "lr", "peak_lr", "weight_decay", "backend")
 
 
-def parts(model: nn.Module, optimizer: Any) -> Iterator[tuple[Any, Tensors]]:
+def parts(model: nn.Module, optimizer: Any, world: scale.Holder) -> Iterator[tuple[Any, Tensors]]:
     """Each optimizer (a plug-in comes with an AdamW), and its parameters by name, in order."""
-    names = {p: name for name, p in model.named_parameters()}
-    for part in getattr(optimizer, "parts", [optimizer]):
-        yield part, {names[p]: p for group in part.param_groups for p in group["params"]}
+    named = {world.masters.get(p, p): (name, p) for name, p in model.named_parameters()}
+    for part in scale.parts(optimizer):
+        yield part, dict(named[p] for group in part.param_groups for p in group["params"])
 
 
-def save(run: Path, meta: dict[str, Any], model: nn.Module, optimizer: Any) -> None:
+def own_share(model: nn.Module, optimizer: Any, world: scale.Holder) -> tuple[dict, list]:
+    """The tensors that this rank writes, by kind, and each optimizer's state packed around them."""
+    weights = {
+        name: world.held(value)
+        for name, value in model.state_dict(keep_vars=True).items()
+        if (world.saves(value) if isinstance(value, nn.Parameter) else world.rank == 0)
+    }
+    tensors: Tensors = {}
+    packed = []
+    for i, (part, named) in enumerate(parts(model, optimizer, world)):
+        rest, names = part.state_dict(), list(named)
+        state = {names[index]: value for index, value in rest.pop("state").items()}
+        mine = {name: value for name, value in state.items() if world.saves(named[name])}
+        rest = pack(rest, str(i), tensors if world.rank == 0 else {})
+        packed.append((dict(pack(mine, f"{i}/state", tensors)["dict"]), rest))
+    return {"model": weights, "optimizer": tensors}, packed
+
+
+def save(
+    run: Path, meta: dict, model: nn.Module, optimizer: Any, world: scale.Holder | None = None
+) -> None:
     """Write a new checkpoint beside the old ones, then drop all but it and the best."""
-    files: dict[str, Tensors] = {"model": model.state_dict(), "optimizer": {}}
-    meta = dict(format=FORMAT, **meta, optimizer=[], files={})
-    for i, (part, named) in enumerate(parts(model, optimizer)):
-        state, names = part.state_dict(), list(named)
-        state["state"] = {names[index]: value for index, value in state["state"].items()}
-        meta["optimizer"].append(pack(state, str(i), files["optimizer"]))
-
+    world = world or scale.Holder()
     folder, draft = run / "checkpoints", run / "checkpoints" / "unfinished"
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
-        draft.mkdir(parents=True)
+    meta = dict(format=FORMAT, **meta, optimizer=[], files={})
+    clear = partial(shutil.rmtree, draft, ignore_errors=True)
+
+    def write() -> tuple[dict[str, str], list]:
+        (files, packed), hashes = own_share(model, optimizer, world), {}
+        draft.mkdir(parents=True, exist_ok=True)
         for kind, tensors in files.items():
-            path = draft / f"{kind}.safetensors"
-            save_file({k: t.to("cpu", copy=True).contiguous() for k, t in tensors.items()}, path)
+            path = draft / (kind + f"-{world.rank}" * (world.size > 1) + ".safetensors")
+            copies = {key: t.to("cpu", copy=True).contiguous() for key, t in tensors.items()}
+            try:
+                save_file(copies, path)
+            except SafetensorError as error:
+                raise OSError(error) from None
             flush(path)
-            meta["files"][path.name] = file_hash(path)
+            hashes[path.name] = file_hash(path)
+        return hashes, packed
+
+    def commit(shares: list[tuple[dict[str, str], list]]) -> None:
+        meta["files"] = {name: sha for hashes, _ in shares for name, sha in hashes.items()}
+        for ranks in zip(*(packed for _, packed in shares)):
+            state = {name: value for mine, _ in ranks for name, value in mine.items()}
+            joined = [["state", {"dict": list(state.items())}], *ranks[0][1]["dict"]]
+            meta["optimizer"].append({"dict": joined})
         write_json(draft / "checkpoint.json", dict(meta, sha256=json_hash(meta)))
         draft.rename(folder / f"step-{meta['step']:06d}")  # atomic: now it exists
         flush(folder)
-    except (OSError, SafetensorError) as error:
-        shutil.rmtree(draft, ignore_errors=True)
+
+    def prune() -> None:
+        for step, path in steps(run).items():
+            if step not in (meta["step"], meta["best"]["step"]):
+                shutil.rmtree(path.rename(draft))  # never half of one under a whole one's name
+
+    try:
+        world.first(clear)
+        world.first(partial(commit, world.each(write)))  # only once every rank has written
+    except OSError as error:
+        world.first(clear)
         raise UserError(f"could not save in {folder}: {error}. Earlier saves are whole") from None
-    for step, path in steps(run).items():
-        if step not in (meta["step"], meta["best"]["step"]):
-            shutil.rmtree(path.rename(draft))  # never half a checkpoint under a whole one's name
+    world.first(prune)
 
 
 def steps(run: Path) -> dict[int, Path]:
@@ -148,10 +245,12 @@ def find_run(out_dir: str | Path) -> Path:
 def pack(value: Any, key: str, tensors: Tensors) -> Any:
     """Any nest of containers as JSON, with its tensors moved into `tensors` under their paths."""
     if isinstance(value, Tensor):
-        tensors[key] = value
+        tensors[key] = scale.local(value)
         return {"tensor": key}
     if isinstance(value, dict):
-        return {"dict": [[k, pack(v, f"{key}/{k}", tensors)] for k, v in value.items()]}
+        items = [[k, pack(v, f"{key}/{k}", tensors)] for k, v in value.items()]
+        scales = [f"{k}{SCALE}" for k, v in value.items() if getattr(v, "dtype", None) == FP8]
+        return {"dict": [item for item in items if item[0] not in scales]}  # Pieces applies those
     if isinstance(value, list | tuple):
         items = [pack(v, f"{key}/{i}", tensors) for i, v in enumerate(value)]
         return {"tuple": items} if isinstance(value, tuple) else items
@@ -160,15 +259,15 @@ def pack(value: Any, key: str, tensors: Tensors) -> Any:
     return value
 
 
-def unpack(value: Any, tensors: Tensors) -> Any:
+def unpack(value: Any, read: Callable[[str], Tensor]) -> Any:
     match value:
         case {"tensor": key}:
-            return tensors[key]
+            return read(key)
         case {"dict": items}:
-            return {k: unpack(v, tensors) for k, v in items}
+            return {k: unpack(v, read) for k, v in items}
         case {"tuple": items}:
-            return tuple(unpack(items, tensors))
-    return [unpack(v, tensors) for v in value] if isinstance(value, list) else value
+            return tuple(unpack(items, read))
+    return [unpack(v, read) for v in value] if isinstance(value, list) else value
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -13,7 +13,8 @@ BELOW_ONE = ["dropout", "momentum", "beta1", "beta2"]
 UP_TO_ONE = ["decay_fraction", "min_lr_fraction", "top_p"]
 SHRINK = (
     "lower batch_size (and raise gradient_accumulation_steps, which keeps the result), "
-    "or block_size, n_embd, n_layer or n_experts"
+    "or block_size, n_embd, n_layer or n_experts; activation_checkpointing and zero_stage "
+    "save memory too (docs/scaling.md)"
 )
 
 

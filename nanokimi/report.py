@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from nanokimi import scale
 from nanokimi.backend import why_no_kernel
 from nanokimi.device import device_name
 
@@ -24,11 +25,13 @@ def print_header(run: Any, model: Any, optimizer: Any, data: Any) -> None:
     for group in optimizer.param_groups:
         name = {True: "Muon", False: "AdamW", None: cfg.optimizer}[group.get("use_muon")]
         split[name] = split.get(name, 0) + sum(p.numel() for p in group["params"])
-    backend = "torch" if cfg.backend == "auto" and why_no_kernel(world.device) else cfg.backend
+    backend = "torch" if why_no_kernel(world.device) else world.backend
     precision = str(world.dtype).removeprefix("torch.")
     origin = f", from {run.source.path}" if run.source else ""
     print(f"run        {run.dir}{origin}")
     print(f"device     {device_name(world.device)}, {precision}, {backend} back end")
+    if scale.under_torchrun():
+        print(f"ranks      {world.size}, at ZeRO stage {cfg.zero_stage}")
     print(f"data       {cfg.dataset}, {len(data.train):,} + {len(data.val):,} tokens", end=", ")
     print(f"{data.tokenizer.name} vocabulary of {data.tokenizer.vocab_size:,}")
     print(f"model      {total:,} parameters, {active:,} active for a token")
@@ -80,9 +83,9 @@ def state_bytes(optimizer: Any) -> int:
     def size(value: Any) -> int:
         if isinstance(value, dict | list | tuple):
             return sum(map(size, value.values() if isinstance(value, dict) else value))
-        return value.nbytes if torch.is_tensor(value) else 0
+        return scale.local(value).nbytes if torch.is_tensor(value) else 0
 
-    return sum(size(part.state) for part in getattr(optimizer, "parts", [optimizer]))
+    return sum(size(part.state) for part in scale.parts(optimizer))
 
 
 def read_metrics(run: Path) -> list[Metrics]:

@@ -22,16 +22,19 @@ from nanokimi import checkpoint, report, resume
 from nanokimi.checks import SHRINK
 from nanokimi.device import synchronize
 from nanokimi.errors import Diverged, Interrupted, UserError
+from nanokimi.scale import launch
 
 Metrics = dict[str, Any]
 FILES = ("checkpoints", "metrics.jsonl", "loss.png", "config.json")
 
 
 class Run:
-    """Creating one only reads. Nothing is written until open()."""
+    """Creating one only reads. Nothing is written until open(), and then, its own shard of a
+    checkpoint aside, by rank 0 alone."""
 
     def __init__(self, cfg: Any, world: Any) -> None:
-        self.cfg, self.world, self.speaks = cfg, world, not cfg.quiet
+        self.cfg, self.world, self.writes = cfg, world, world.rank == 0
+        self.speaks = self.writes and not cfg.quiet
         self.resuming = cfg.init_from == "resume"
         self.dir = checkpoint.find_run(cfg.out_dir) if cfg.out_dir or self.resuming else new_name()
         self.source, self.continues = resume.origin(cfg, self.dir)
@@ -58,9 +61,12 @@ class Run:
         self.model, self.optimizer, self.data = model, optimizer, data
         with ExitStack() as stack:
             stack.enter_context(self.explaining_failures())
-            self.claim_folder(stack)
-            self.restore()
-            self.write_settings()
+            self.dir = self.world.first(lambda: self.claim_folder(stack))
+            self.world.agree({"their text": data.fingerprint})
+            self.world.each(self.restore)
+            self.world.publish(model.parameters())
+            self.settings = self.world.first(self.write_settings)
+            self.world.each(self.find_folder)
             if self.speaks:
                 report.print_header(self, model, optimizer, data)
             self.progress = stack.enter_context(report.Progress(self))
@@ -68,7 +74,7 @@ class Run:
             self.started = time.perf_counter()
             yield
 
-    def claim_folder(self, stack: ExitStack) -> None:
+    def claim_folder(self, stack: ExitStack) -> Path:
         while not (self.cfg.out_dir or self.resuming):
             with suppress(FileExistsError):  # another run took the name meanwhile
                 self.dir = new_name()
@@ -82,6 +88,14 @@ class Run:
         self.refuse_to_overwrite()
         if not self.resuming and (self.dir / "checkpoints").exists():
             shutil.rmtree(self.dir / "checkpoints")
+        return self.dir
+
+    def find_folder(self) -> None:
+        if not (self.dir / "config.json").exists():
+            raise UserError(
+                f"rank {self.world.rank} cannot see {self.dir}: "
+                "choose an --out_dir on a file system that all nodes share"
+            )
 
     def restore(self) -> None:
         if not self.source:
@@ -93,22 +107,23 @@ class Run:
                 f"trained on. Give that one, or start from its weights with --init_from={self.dir}"
             )
         with self.source.reading():
-            self.model.load_state_dict(self.source.weights())
+            self.source.restore_weights(self.model, self.world)
             if self.continues:
-                self.source.restore_optimizer(self.model, self.optimizer)
+                self.source.restore_optimizer(self.model, self.optimizer, self.world)
                 if meta["scaler"]:
                     self.world.scaler.load_state_dict(meta["scaler"])
                 self.step, self.state = meta["step"], {key: meta[key] for key in self.state}
                 # Later lines, written after the save, will be written again.
                 self.lines = [x for x in report.read_metrics(self.dir) if x["step"] <= self.step]
 
-    def write_settings(self) -> None:
-        self.settings = asdict(self.cfg) | {"out_dir": str(self.dir)}
+    def write_settings(self) -> dict[str, Any]:
+        settings = asdict(self.cfg) | {"out_dir": str(self.dir)}
         if self.resuming:  # keep where its weights first came from
-            self.settings["init_from"] = resume.saved_settings(self.dir)["init_from"]
-        checkpoint.write_json(self.dir / "config.json", self.settings)
+            settings["init_from"] = resume.saved_settings(self.dir)["init_from"]
+        checkpoint.write_json(self.dir / "config.json", settings)
         text = "".join(json.dumps(line) + "\n" for line in self.lines)
         checkpoint.write_text(self.dir / "metrics.jsonl", text)
+        return settings
 
     def is_due(self, step: int, interval: int) -> bool:
         """The last step never is: finish() evaluates, logs and saves it."""
@@ -122,7 +137,7 @@ class Run:
         self.started = time.perf_counter()
 
     def record(self, step: int, metrics: Metrics) -> None:
-        cfg, stop = self.cfg, self.stop_asked and step < self.cfg.max_iters
+        cfg, stop = self.cfg, self.world.any(self.stop_asked) and step < self.cfg.max_iters
         self.step = step
         self.state["tokens"] += cfg.batch_size * cfg.gradient_accumulation_steps * cfg.block_size
         self.progress.update()
@@ -142,12 +157,13 @@ class Run:
 
     def finish(self, evaluation: Metrics) -> Metrics:
         if not (self.continues and self.source and self.source.step == self.step):
-            bytes_held = report.state_bytes(self.optimizer)
+            bytes_held = max(self.world.each(lambda: report.state_bytes(self.optimizer)))
             self.log(self.read(self.last | evaluation | {"optimizer_bytes": bytes_held}))
             self.save()
         self.progress.close()
         result = self.lines[-1] if self.lines else self.read(evaluation)
-        report.plot_loss(self.lines, self.dir / "loss.png")
+        if self.writes:
+            report.plot_loss(self.lines, self.dir / "loss.png")
         if self.speaks:
             report.print_summary(self, result)
         return result
@@ -170,8 +186,9 @@ class Run:
     def log(self, line: Metrics) -> bool:
         """Append a line. True if it is the best evaluation so far."""
         self.lines.append(line)
-        with (self.dir / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
+        if self.writes:
+            with (self.dir / "metrics.jsonl").open("a", encoding="utf-8") as file:
+                file.write(json.dumps(line) + "\n")
         self.progress.show(line)
         best = self.state["best"]["val_loss"]
         is_best = "val_loss" in line and (best is None or line["val_loss"] < best)
@@ -180,13 +197,14 @@ class Run:
         return is_best
 
     def save(self) -> None:
-        if not all(p.isfinite().all() for p in self.model.parameters()):
+        held = map(self.world.held, self.model.parameters())
+        if self.world.any(not all(weights.isfinite().all() for weights in held)):
             raise self.diverged("the weights are not finite")
-        checkpoint.flush(self.dir / "metrics.jsonl")
+        self.world.first(lambda: checkpoint.flush(self.dir / "metrics.jsonl"))
         meta = dict(step=self.step, **self.state, settings=self.settings)
         meta |= dict(model=asdict(self.model.config), tokenizer=self.data.tokenizer.to_dict())
         meta |= dict(data=self.data.fingerprint, scaler=self.world.scaler.state_dict())
-        checkpoint.save(self.dir, meta, self.model, self.optimizer)
+        checkpoint.save(self.dir, meta, self.model, self.optimizer, self.world)
 
     def diverged(self, sign: str) -> Diverged:
         saved = checkpoint.steps(self.dir)
@@ -200,6 +218,8 @@ class Run:
         launched = getattr(sys.modules["__main__"].__spec__, "name", "") == "train"
         script = sys.argv[0] if sys.argv[0].endswith("train.py") else "train.py"
         program = ["nanokimi", "train"] if launched else ["python", script]
+        if launch.under_torchrun():
+            program = [*launch.torchrun_command(), *(["-m", *program] if launched else [script])]
         return shlex.join([*program, "--init_from=resume", f"--out_dir={self.dir}"])
 
     @contextmanager

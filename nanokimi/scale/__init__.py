@@ -1,53 +1,215 @@
-"""Where a run happens: on one device, or as one rank of several."""
+"""Where a run happens, on one device or as one rank of several, and in how much memory.
 
-import math
-from collections.abc import Iterator
-from typing import Any
+All of it is applied to the model and the optimizer from outside; docs/scaling.md is the manual.
+This file is the one-process case, which ranks.py, replicas.py and shards.py build on.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from nanokimi.backend import why_no_kernel
-from nanokimi.device import pick_device, pick_dtype
+from nanokimi.device import note, pick_device, pick_dtype
 from nanokimi.errors import UserError
+from nanokimi.scale import blocks
+from nanokimi.scale.launch import one_voice, under_torchrun
+from nanokimi.scale.masters import MasterWeights
+from nanokimi.scale.moments import DTYPES, Moments
+
+__all__ = ["Holder", "World", "is_ours", "join", "local", "one_voice", "parts"]
+
+T = TypeVar("T")
+PLAIN_STATE = {"first_moment": "float32", "second_moment": "float32", "offload": "none"}
 
 
-class World:
-    """One process on one device."""
+class Holder:
+    """All that saving and restoring need to know: who holds what. Here, one process holds all."""
 
     rank, size = 0, 1
 
+    def __init__(self) -> None:
+        self.masters: dict[Tensor, Tensor] = {}
+        self.moments: Moments | None = None
+
+    def each(self, job: Callable[[], T]) -> list[T]:
+        """Run a job on every rank. All get every result or, if one fails, its error."""
+        return [job()]
+
+    def first(self, job: Callable[[], T]) -> T:
+        """The same for a job that only rank 0 runs, once all ranks have come this far."""
+        self.each(lambda: None)
+        return self.each(job if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
+
+    def updates(self, p: Tensor) -> bool:
+        """Whether this rank keeps state for a parameter of the model, or for some rows of it."""
+        return True
+
+    def saves(self, p: Tensor) -> bool:
+        return True
+
+    def rows(self, p: Tensor) -> slice:
+        return slice(None)
+
+    def held(self, p: Tensor) -> Tensor:
+        """Those rows, in full precision."""
+        return local(self.masters.get(p, p)).detach()
+
+    @torch.no_grad()
+    def publish(self, changed: Iterable[Tensor]) -> None:
+        """Bring the model up to date after writing to what is held of these parameters."""
+        for p in filter(self.masters.__contains__, changed):
+            p.copy_(self.masters[p])
+
+    def stow(self, p: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+        """A parameter's restored state, as this run keeps it."""
+        if not self.moments:
+            return state
+        self.moments.put_away(state, small := dict[str, Any]())
+        return small
+
+
+class World(Holder):
+    """One process on one device."""
+
     def __init__(self, cfg: Any) -> None:
-        self.device = pick_device(cfg.device)
+        super().__init__()
+        self.cfg, self.backend, self.device = cfg, cfg.backend, self.pick_device(cfg.device)
         self.dtype = pick_dtype(cfg.dtype, self.device)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         if cfg.backend == "triton" and (reason := why_no_kernel(self.device)):
             raise UserError(f"backend=triton cannot run: {reason}. Use backend=auto or torch")
+        if cfg.master_weights and self.dtype == torch.float16:
+            raise UserError(
+                "master_weights keeps bf16 weights, which dtype=float16 cannot use: "
+                "set dtype=bfloat16 or float32, or master_weights=false"
+            )
+        if cfg.first_moment == "float8" and self.device.type == "mps":
+            raise UserError("device=mps has no first_moment=float8: use first_moment=bfloat16")
+        if cfg.offload != "none" and self.device.type != "cuda" and self.rank == 0:
+            note(f"offload={cfg.offload} does nothing: the {self.device.type} uses host memory")
+
+    def pick_device(self, name: str) -> torch.device:
+        return pick_device(name)
+
+    def place(self, model: T) -> T:
+        """Put the model on the device: all of it, or this rank's shard."""
+        self.model: Any = model
+        blocks.prepare(model, self.cfg, self.dtype)
+        self.move(model)
+        return model
+
+    def move(self, model: Any) -> None:
+        model.to(self.device)
+
+    def adapt(self, optimizer: Any) -> Any:
+        """Give the optimizer of the placed model its master weights and its way to keep state."""
+        cfg = self.cfg
+        if asked := [name for name, plain in PLAIN_STATE.items() if getattr(cfg, name) != plain]:
+            if not all(map(is_ours, parts(optimizer))):
+                raise UserError(
+                    f"{asked[0]}={getattr(cfg, asked[0])} needs optimizer=muon or adamw: "
+                    f"optimizer={cfg.optimizer} keeps its state its own way"
+                )
+            self.moments = Moments(cfg, self.device)
+            for part in parts(optimizer):
+                self.moments.attach(part)
+        return self.add_masters(optimizer) if cfg.master_weights else optimizer
+
+    def add_masters(self, optimizer: Any) -> Any:
+        optimizer = MasterWeights(optimizer, list(filter(self.updates, self.model.parameters())))
+        self.masters = optimizer.masters
+        for p in self.model.parameters():
+            p.data = p.data.bfloat16()
+        return optimizer
 
     def autocast(self) -> torch.autocast:
         half = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
 
     def micro_batches(self, rows: np.ndarray, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """This rank's rows as inputs and targets on the device, batch_size at a time."""
-        for part in torch.from_numpy(rows).split(batch_size):
-            if self.device.type == "cuda":  # from pinned memory, the copy does not wait
-                part = part.pin_memory().to(self.device, non_blocking=True)
-            part = part.to(self.device)
-            yield part[:, :-1].clamp(min=0), part[:, 1:].contiguous()  # -1 pads the last window
+        """This rank's rows as inputs and targets on the device, at most batch_size at a time."""
+        for start in range(0, len(rows), batch_size):
+            yield self.on_device(rows[start : start + batch_size])
+
+    def on_device(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        part = torch.from_numpy(rows)
+        if self.device.type == "cuda":  # from pinned memory, the copy does not wait
+            part = part.pin_memory().to(self.device, non_blocking=True)
+        part = part.to(self.device)
+        return part[:, :-1].clamp(min=0), part[:, 1:].contiguous()  # -1 pads the last window
 
     def sum(self, value: Tensor) -> Tensor:
         """The sum over the ranks."""
         return value
 
-    def clip_grad_norm(self, model: nn.Module, max_norm: float = math.inf) -> Tensor:
+    def any(self, flag: bool) -> bool:
+        return flag
+
+    def agree(self, values: dict[str, Any]) -> None:
+        theirs = self.each(lambda: values)
+        if differing := [k for k in values if any(x.get(k) != theirs[0].get(k) for x in theirs)]:
+            raise UserError(f"the ranks differ in {', '.join(differing)}: give every node the same")
+
+    def clip_grad_norm(self, model: nn.Module, max_norm: float) -> Tensor:
         return nn.utils.clip_grad_norm_(model.parameters(), max_norm)
 
+    def as_one(self) -> AbstractContextManager:
+        """Around model.after_step: it sees every rank's tokens, and clips the true weights."""
+        return self.clipping_held_weights() if self.masters else nullcontext()
+
+    @contextmanager
+    def clipping_held_weights(self) -> Iterator[None]:
+        """QK-Clip scales rows. Let it scale columns of ones, then apply those to what is held."""
+        factors: dict[Tensor, Tensor] = {}
+
+        def ones(p: Tensor) -> Tensor:
+            return factors.setdefault(p, torch.ones(len(p), 1, device=self.device))
+
+        with blocks.standing_in(self.model.attentions, ones):
+            yield
+        clipped = [p for p, factor in factors.items() if factor._version and self.updates(p)]
+        for p in clipped:
+            self.held(p).mul_(factors[p][self.rows(p)])
+        self.publish(clipped)
+
     def memory_needed(self, parameters: int, activations: int) -> int:
-        """Bytes for weights, gradients and one moment, and for that many activations."""
-        return 12 * parameters + self.dtype.itemsize * activations
+        """A low estimate of one rank's bytes, for weights, gradients, one moment and the rest."""
+        cfg, on_host = self.cfg, self.device.type == "cuda" and self.cfg.offload != "none"
+        state = 4 * cfg.master_weights + (0 if on_host else DTYPES[cfg.first_moment].itemsize)
+        model = 4 if cfg.master_weights else 8
+        dealt = state * (cfg.zero_stage >= 1) + model * (cfg.zero_stage >= 2)
+        each = model + state - dealt + dealt / self.size
+        activations //= self.size * (cfg.n_layer if cfg.activation_checkpointing else 1)
+        return int(each * parameters) + self.dtype.itemsize * activations
 
 
 def join(cfg: Any) -> World:
-    return World(cfg)
+    if not under_torchrun():
+        return World(cfg)  # with one process, every stage is the same
+    if cfg.zero_stage < 2:
+        from nanokimi.scale.replicas import Replicas
+
+        return Replicas(cfg)
+    from nanokimi.scale.shards import Shards
+
+    return Shards(cfg)
+
+
+def local(value: Any) -> Any:
+    """This rank's rows of a sharded tensor. Anything else stays as it is."""
+    return value.to_local() if hasattr(value, "to_local") else value
+
+
+def parts(optimizer: Any) -> list[Any]:
+    """The optimizer itself or, for a plug-in that comes with an AdamW, the two."""
+    return getattr(optimizer, "parts", [getattr(optimizer, "optimizer", optimizer)])
+
+
+def is_ours(optimizer: Any) -> bool:
+    """Whether it is optimizer.py's Muon, or a subclass that leaves the update rules alone."""
+    rules = [getattr(type(optimizer), x, None) for x in ("step", "muon_update", "adamw_update")]
+    return all(getattr(rule, "__qualname__", "").startswith("Muon.") for rule in rules)

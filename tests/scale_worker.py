@@ -1,0 +1,186 @@
+"""Real ranks on loopback that live through many tests, and the jobs that they are given."""
+
+import multiprocessing
+import os
+import signal
+import traceback
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import nanokimi
+import optimizer
+import train
+from nanokimi import checkpoint, report, scale
+from nanokimi.errors import Interrupted, UserError
+from nanokimi.run import Run
+
+LOOPBACK = dict(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+
+
+class Group:
+    """group(job, *arguments) runs the job on every rank, and lists their results or UserErrors."""
+
+    def __init__(self, size, folder):
+        self.size, self.folder, self.processes, self.starts = size, folder, [], 0
+
+    def start(self):
+        context = multiprocessing.get_context("forkserver")  # imports torch once for all
+        context.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint", "tqdm"])
+        self.starts += 1
+        self.pipes, ends = zip(*(context.Pipe() for _ in range(self.size)))
+        for rank, end in enumerate(ends):
+            env = dict(os.environ, **LOOPBACK, RANK=str(rank), WORLD_SIZE=str(self.size))
+            store = f"file://{self.folder}/{self.size}-{self.starts}"
+            self.processes.append(context.Process(target=serve, args=(env, store, end)))
+            self.processes[-1].start()
+
+    def close(self):
+        while self.processes:
+            self.processes[-1].kill()
+            self.processes.pop().join()
+
+    def __call__(self, job, *arguments):
+        if not self.processes:
+            self.start()
+        for pipe in self.pipes:
+            pipe.send((job, arguments))
+        results, waiting = {}, list(self.pipes)
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, 200)
+            fine, value = ready[0].recv() if ready else (False, "the ranks hang")
+            if not fine:
+                self.close()
+                raise AssertionError(value)
+            results[ready[0]] = value
+            waiting.remove(ready[0])
+        return [results[pipe] for pipe in self.pipes]
+
+
+def serve(env, store, pipe):
+    os.environ.update(env, LOCAL_WORLD_SIZE=env["WORLD_SIZE"])
+    torch.set_num_threads(1)
+    report.plot_loss = lambda *_: None  # slower than the whole run
+    dist.init_process_group("gloo", store, rank=int(env["RANK"]), world_size=int(env["WORLD_SIZE"]))
+    while True:
+        job, arguments = pipe.recv()
+        try:
+            pipe.send((True, job(*arguments)))
+        except (UserError, Interrupted) as error:
+            pipe.send((True, error))
+        except BaseException:
+            pipe.send((False, traceback.format_exc()))
+
+
+def observed(cfg):
+    """Train, with expert 0 kept idle, and say what this rank did and held."""
+    seen = dict(matrices=0, sent=0, gradients=0)
+    build, orthogonalize = train.build_model, optimizer.newton_schulz
+    swap, finish, clip = dist.all_to_all_single, Run.finish, scale.World.clip_grad_norm
+
+    def build_model(*arguments):
+        model = build(*arguments)
+        for moe in model.moes:
+            moe.bias[0] = -10
+        return model
+
+    def newton_schulz(stack, *arguments):
+        seen["matrices"] += len(stack)
+        return orthogonalize(stack, *arguments)
+
+    def all_to_all_single(received, parts, **arguments):
+        seen["sent"] += parts.numel()
+        return swap(received, parts, **arguments)
+
+    def clip_grad_norm(world, model, max_norm):
+        seen["gradients"] = sum(scale.local(p.grad).nbytes for p in model.parameters())
+        return clip(world, model, max_norm)
+
+    def finishing(run, evaluation):
+        weights = [scale.local(p).detach() for p in run.model.parameters()]
+        seen["weights"] = sum(w.nbytes for w in weights)
+        seen["masters"] = sum(master.nbytes for master in run.world.masters.values())
+        seen["state"] = report.state_bytes(run.optimizer)
+        seen["checksum"] = sum(w.double().square().sum().item() for w in weights)
+        return finish(run, evaluation)
+
+    with (
+        mock.patch.object(train, "build_model", build_model),
+        mock.patch.object(optimizer, "newton_schulz", newton_schulz),
+        mock.patch.object(dist, "all_to_all_single", all_to_all_single),
+        mock.patch.object(scale.World, "clip_grad_norm", clip_grad_norm),
+        mock.patch.object(Run, "finish", finishing),
+    ):
+        result = train.train(cfg)
+    return result | seen
+
+
+def stopped(cfg, step, rank):
+    """Only one rank gets the signal."""
+    record = Run.record
+
+    def signalled(run, at, metrics):
+        if (at, run.world.rank) == (step, rank):
+            signal.raise_signal(signal.SIGTERM)
+        record(run, at, metrics)
+
+    with mock.patch.object(Run, "record", signalled):
+        return observed(cfg)
+
+
+def with_a_full_disk(cfg, rank):
+    save_file = checkpoint.save_file
+
+    def until_full(tensors, path):
+        if dist.get_rank() == rank and checkpoint.steps(path.parents[2]):
+            raise OSError("No space left on device")
+        save_file(tensors, path)
+
+    with mock.patch.object(checkpoint, "save_file", until_full):
+        return observed(cfg)
+
+
+def each_its_own(settings):
+    return train.train(settings[dist.get_rank()])
+
+
+def users_model(folder, mesh_shape, masters):
+    """Muon on somebody's FSDP2 model, saved and loaded by torch's own tools half way.
+
+    Returns the largest difference from the same steps without sharding."""
+
+    def build(sharded):
+        torch.manual_seed(0)
+        layers = [nn.Conv1d(3, 7, 2), nn.Flatten(), nn.Linear(21, 2), nn.Linear(2, 11)]
+        model = nn.Sequential(*layers, nn.Tanh(), nn.Linear(11, 5))
+        if sharded:
+            names = ("replicate", "shard")[-len(mesh_shape) :]
+            fully_shard(model, mesh=init_device_mesh("cpu", mesh_shape, mesh_dim_names=names))
+        muon = nanokimi.create_optimizer(model, learning_rate=0.05, nesterov=masters)
+        muon = nanokimi.MasterWeights(muon) if masters else muon
+        return model, nanokimi.shard_muon(muon) if sharded else muon
+
+    def steps(model, muon, seeds):
+        for seed in seeds:
+            x = torch.randn(32, 3, 4, generator=torch.Generator().manual_seed(seed))
+            (model(x) - x[:, 0, :1].sin()).square().mean().backward()
+            muon.step()
+            muon.zero_grad()
+
+    whole, cut = build(False), build(True)
+    steps(*whole, range(4))
+    steps(*cut, range(2))
+    if not masters:
+        dcp.save(dict(zip("mo", get_state_dict(*cut))), checkpoint_id=folder)
+        cut = build(True)
+        dcp.load(state := dict(zip("mo", get_state_dict(*cut))), checkpoint_id=folder)
+        set_state_dict(*cut, model_state_dict=state["m"], optim_state_dict=state["o"])
+    steps(*cut, range(2, 4))
+    pairs = zip(whole[0].parameters(), cut[0].parameters())
+    return max((a - b.full_tensor()).abs().max().item() for a, b in pairs)

@@ -1,0 +1,268 @@
+"""Several ranks make the steps of one process. NANOKIMI_FULL=1 runs the whole matrix."""
+
+import os
+import sys
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import pytest
+import torch
+from scale_worker import Group, each_its_own, observed, stopped, users_model, with_a_full_disk
+
+import sample
+from nanokimi import checkpoint, report
+from nanokimi.errors import Diverged, Interrupted, UserError
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loopback device")
+
+# 7 x 2 sequences a step, and 4 experts, do not divide among 3 ranks; nor do most matrices' rows.
+HARD = dict(batch_size=7, gradient_accumulation_steps=2, qk_clip=0.3, balance_rate=0.02)
+HARD |= dict(max_iters=4, log_interval=1, eval_interval=2, eval_tokens=100, grad_clip=0.5)
+HARD |= dict(n_layer=2, n_dense_layers=1, experts_per_token=2, learning_rate=0.02, q_rank=10)
+SMALL = dict(master_weights=True, first_moment="float8", second_moment="bfloat16")
+SMALL |= dict(activation_checkpointing=True)
+STAGES = range(4)
+
+
+def matrix(names, *axes, quick):
+    """Every combination of the axes, of which CI runs only the quick ones."""
+    cases = list(product(*axes)) if os.environ.get("NANOKIMI_FULL") else quick
+    return pytest.mark.parametrize(names.split(), cases, ids=str)
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """ranks[n](job, ...) runs a job on n ranks; ranks[1] is this process, with no torchrun."""
+    groups = {size: Group(size, tmp_path_factory.mktemp("store")) for size in (2, 3)}
+    yield {1: lambda job, *arguments: [job(*arguments)], **groups}
+    for group in groups.values():
+        group.close()
+
+
+@pytest.fixture
+def hard(tiny, monkeypatch):
+    monkeypatch.setattr(report, "plot_loss", lambda *_: None)
+    return lambda name, **changes: tiny(name, **HARD | changes)
+
+
+def weights(cfg):
+    return checkpoint.find(cfg.out_dir).weights()
+
+
+def lines(cfg):
+    return report.read_metrics(Path(cfg.out_dir))
+
+
+def assert_same(cfg, reference, atol=1e-4):
+    torch.testing.assert_close(weights(cfg), weights(reference), rtol=0, atol=atol)
+    for a, b in zip(lines(cfg), lines(reference), strict=True):
+        for key in b.keys() - {"train_seconds", "optimizer_bytes"}:
+            torch.testing.assert_close(a[key], b[key], rtol=atol, atol=atol, msg=f"{key}: {a} {b}")
+
+
+@matrix(
+    "size stage optimizer", (2, 3), STAGES, ("muon", "adamw"),
+    quick=[(3, 0, "muon"), (3, 1, "muon"), (2, 2, "muon"), (3, 3, "muon"), (3, 2, "adamw")],
+)  # fmt: skip
+def test_a_stage_matches_one_process(hard, ranks, size, stage, optimizer):
+    alone = hard("alone", optimizer=optimizer)
+    shared = hard("shared", optimizer=optimizer, zero_stage=stage)
+    one, many = observed(alone), ranks[size](observed, shared)
+    assert_same(shared, alone)
+    for line in lines(alone):  # the case is as hard as it claims
+        assert line["max_logit"] > alone.qk_clip * (line["step"] == 1)
+        assert line["expert_load"][0][0] == 0
+    assert lines(alone)[0]["grad_norm"] > alone.grad_clip
+
+    def total(key):
+        return sum(rank[key] for rank in many) / one[key]
+
+    for key, since in dict(state=1, gradients=2, weights=2).items():
+        assert total(key) == (1 if stage >= since else size)
+    if optimizer == "muon":
+        assert total("matrices") == (1 if stage else size)
+    if stage < 2:
+        assert len({rank["checksum"] for rank in many}) == 1
+    model = sample.load(shared.out_dir)[0]
+    torch.testing.assert_close(model.state_dict(), weights(alone), rtol=0, atol=1e-4)
+
+
+@matrix("size stage", (2, 3), STAGES, quick=[(3, 1), (3, 3)])
+def test_a_rank_may_run_out_of_sequences_and_of_rows(hard, ranks, size, stage):
+    # With 2 experts, the third rank has no expert and no row of the router.
+    odd = dict(batch_size=1, gradient_accumulation_steps=size + 1, n_experts=2, eval_tokens=16)
+    odd |= dict(experts_per_token=1, max_iters=3, activation_checkpointing=True, block_size=64)
+    alone, shared = hard("alone", **odd), hard("shared", **odd, zero_stage=stage)
+    observed(alone), ranks[size](observed, shared)
+    assert_same(shared, alone)
+
+
+@matrix("size stage", (2, 3), (1, 2, 3), quick=[(3, 1), (3, 3)])
+def test_a_rank_holds_its_share_of_the_state(hard, ranks, size, stage):
+    sizes = dict(n_embd=48, n_experts=6, n_layer=3, max_iters=1, master_weights=True)
+    one = observed(hard("alone", **sizes))
+    for rank in ranks[size](observed, hard("shared", **sizes, zero_stage=stage)):
+        assert rank["state"] == pytest.approx(one["state"] / size, rel=0.15)
+        masters = rank["masters" if stage == 1 else "weights"]
+        assert masters == pytest.approx(one["masters"] / size, rel=0.15)
+
+
+def test_experts_do_not_travel_to_be_orthogonalised(hard, ranks):
+    shared = dict(zero_stage=3, max_iters=1)
+    few, many = (ranks[2](observed, hard(f"{n}", n_experts=n, **shared))[0] for n in (4, 10))
+    only_the_routers_rows = 2 * 2 * (10 - 4) // 2 * 16  # there and back, two ranks, 16 columns
+    assert many["sent"] - few["sent"] == only_the_routers_rows
+
+
+@matrix(
+    "saved size stage", STAGES, (1, 2), (0, 1, 3),
+    quick=[(3, 2, 1), (1, 2, 3), (2, 1, 3)],
+)  # fmt: skip
+def test_three_ranks_resume_on_fewer_at_any_stage(hard, ranks, saved, size, stage):
+    alone, moved = hard("alone"), hard("moved", zero_stage=saved)
+    observed(alone)
+    for stop in ranks[3](stopped, moved, 2, 1):
+        assert isinstance(stop, Interrupted) and "saved step 2" in str(stop)
+        assert "torchrun --nproc_per_node=3 " in str(stop)
+    assert len(list(checkpoint.find(moved.out_dir).path.glob("*.safetensors"))) == 6
+    ranks[size](observed, replace(moved, init_from="resume", zero_stage=stage))
+    assert_same(moved, alone)
+
+
+@matrix("size stage", (3,), STAGES, quick=[(3, 2)])
+def test_one_process_resumes_on_several(hard, ranks, size, stage):
+    alone, moved = hard("alone"), hard("moved")
+    observed(alone)
+    with pytest.raises(Interrupted):
+        stopped(moved, 2, 0)
+    ranks[size](observed, replace(moved, init_from="resume", zero_stage=stage))
+    assert_same(moved, alone)
+
+
+@matrix("size stage", (2, 3), STAGES, quick=[(2, 0), (2, 1), (3, 3)])
+def test_little_memory_resumes_bit_for_bit_and_stays_near_fp32(hard, ranks, size, stage):
+    plain = hard("plain", dropout=0.0)
+    straight, broken = (hard(name, **SMALL, zero_stage=stage) for name in ("straight", "broken"))
+    one, many = observed(plain), ranks[size](observed, straight)
+    assert many[0]["val_loss"] == pytest.approx(one["val_loss"], abs=0.01)
+    assert stage > 1 or len({rank["checksum"] for rank in many}) == 1
+    ranks[size](stopped, broken, 2, 0)
+    ranks[size](observed, replace(broken, init_from="resume"))
+    assert_same(broken, straight, atol=0)
+    further = dict(init_from="resume", max_iters=6)
+    one, moved = observed(replace(plain, **further)), observed(replace(broken, **further))
+    assert moved["val_loss"] == pytest.approx(one["val_loss"], abs=0.01)
+
+
+@matrix("size stage", (2, 3), STAGES, quick=[(2, 1), (3, 3)])
+def test_master_weights_are_clipped_in_full_precision(hard, ranks, size, stage):
+    still = dict(learning_rate=0, max_iters=1, master_weights=True)
+    start, plain = hard("start", max_iters=0), hard("plain", **still | dict(master_weights=False))
+    shared = hard("shared", **still, zero_stage=stage)
+    observed(start), observed(plain), ranks[size](observed, shared)
+    name = "blocks.1.attn.q_up.weight"
+    ours, expected = (weights(cfg)[name] / weights(start)[name] for cfg in (shared, plain))
+    assert expected.max() < 0.99
+    torch.testing.assert_close(ours, expected, rtol=0.02, atol=0)
+    assert ours.std(1).max() < 1e-6  # a row has one factor: nothing went through bf16
+
+
+@matrix("size stage", (2,), STAGES, quick=[(2, 3)])
+def test_fp16_scales_its_loss_as_on_one_process(hard, ranks, size, stage):
+    alone, shared = (hard(name, dtype="float16", zero_stage=stage, max_iters=2) for name in "ab")
+    one, many = observed(alone), ranks[size](observed, shared)
+    for key in ("val_loss", "grad_norm"):
+        assert many[0][key] == pytest.approx(one[key], rel=0.01)
+
+
+@matrix(
+    "optimizer stage",
+    ("rmsprop", "adagrad", "sgd", "adam", "adamax", "nadam", "radam", "adadelta"), (1, 3),
+    quick=[("adagrad", 1), ("adam", 3)],
+)  # fmt: skip
+def test_torchs_optimizers_are_sharded_and_resume(hard, ranks, optimizer, stage):
+    chosen = dict(optimizer=optimizer, learning_rate=0.003, zero_stage=stage)
+    alone, moved = hard("alone", **chosen), hard("moved", **chosen)
+    observed(alone), ranks[3](stopped, moved, 2, 0)
+    ranks[2](observed, replace(moved, init_from="resume"))
+    assert_same(moved, alone)
+
+
+PLUGIN = """
+import torch
+
+class RowNorm(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                mean = self.state[p].setdefault("columns", torch.zeros(p.shape[-1]))
+                mean.lerp_(p.grad.flatten(0, -2).square().mean(0), 0.5)
+                p.sub_(group["lr"] * p.grad / (mean.sqrt() + 1e-3))
+
+def create(params, lr, weight_decay):
+    return RowNorm(params, {"lr": lr})
+"""
+
+
+def test_a_plug_in_gets_whole_matrices_or_is_refused(hard, ranks, tmp_path):
+    (path := tmp_path / "plugin.py").write_text(PLUGIN)
+    alone, moved = (hard(name, optimizer=str(path), zero_stage=1) for name in ("alone", "moved"))
+    observed(alone), ranks[3](stopped, moved, 2, 0)
+    for error in ranks[2](observed, replace(moved, init_from="resume", zero_stage=2)):
+        assert isinstance(error, UserError) and "plugin.py cannot run with zero_st" in str(error)
+    ranks[2](observed, replace(moved, init_from="resume"))
+    assert_same(moved, alone)
+    masters = ranks[2](
+        observed, hard("masters", optimizer=str(path), zero_stage=1, master_weights=True)
+    )
+    assert masters[0]["val_loss"] == pytest.approx(lines(alone)[-1]["val_loss"], abs=0.01)
+    with pytest.raises(UserError, match="first_moment=float8 needs optimizer=muon or adamw"):
+        observed(hard("small", optimizer=str(path), first_moment="float8"))
+
+
+def test_a_missing_or_damaged_shard_is_named(hard, ranks):
+    cfg = hard("run", zero_stage=3, max_iters=1)
+    ranks[3](observed, cfg)
+    for name in ("model-2.safetensors", "optimizer-1.safetensors"):
+        path = checkpoint.find(cfg.out_dir).path / name
+        whole = path.read_bytes()
+        for damaged in [whole[:-1] + bytes([whole[-1] ^ 1]), whole[:20], None]:
+            path.unlink() if damaged is None else path.write_bytes(damaged)
+            for error in ranks[2](observed, replace(cfg, init_from="resume", max_iters=2)):
+                assert isinstance(error, UserError) and name in str(error)
+            if name.startswith("model"):
+                with pytest.raises(UserError, match=name):
+                    sample.load(cfg.out_dir)
+        path.write_bytes(whole)
+
+
+def test_one_ranks_full_disk_stops_all_and_leaves_a_whole_checkpoint(hard, ranks):
+    alone, starved = hard("alone"), hard("starved", zero_stage=1, checkpoint_interval=1)
+    for error in ranks[3](with_a_full_disk, starved, 2):
+        assert isinstance(error, UserError) and "No space left" in str(error)
+    assert os.listdir(Path(starved.out_dir, "checkpoints")) == ["step-000001"]
+    observed(alone), ranks[2](observed, replace(starved, init_from="resume"))
+    assert_same(starved, alone)
+
+
+@matrix("size stage", (2,), STAGES, quick=[(2, 3)])
+def test_divergence_stops_every_rank(hard, ranks, size, stage):
+    for error in ranks[size](observed, hard("run", learning_rate=1e12, zero_stage=stage)):
+        assert isinstance(error, Diverged)
+
+
+def test_ranks_that_differ_are_refused(hard, ranks, text):
+    (other := text.with_name("other.txt")).write_text(text.read_text()[::-1])
+    for change, words in [(dict(seed=1), "seed"), (dict(dataset=str(other)), "their text")]:
+        for error in ranks[2](each_its_own, [hard("run"), hard("run", **change)]):
+            assert isinstance(error, UserError) and f"the ranks differ in {words}" in str(error)
+
+
+@matrix(
+    "mesh masters", [(3,), (1, 3), (3, 1)], (False, True), quick=[((3,), False), ((1, 3), True)]
+)
+def test_muon_runs_on_a_users_fsdp2_model(ranks, tmp_path, mesh, masters):
+    for difference in ranks[3](users_model, tmp_path, mesh, masters):
+        assert difference < 1e-4
