@@ -5,7 +5,8 @@ python compare.py CONFIG.py --optimizers=adamw,muon,mine.py    the first is the 
 python compare.py CONFIG.py --sweep weight_decay=0,0.1,0.3     tune more than the rate
 python compare.py CONFIG.py --variants=dense.py,experts.py     compare config files
 
-Config files and train.py's flags apply to every arm. See docs/comparing.md.
+Config files and train.py's flags apply to every arm. Reports go to --out_dir (out/compare).
+See docs/comparing.md.
 """
 
 import argparse

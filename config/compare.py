@@ -13,5 +13,5 @@ warmup_iters = 20
 eval_tokens = 16384
 
 # Only where each search starts.
-learning_rate = 0.02
-per_optimizer = {"adamw": {"learning_rate": 0.01}, "lion": {"learning_rate": 0.002}}
+learning_rate = 0.028
+per_optimizer = {"adamw": {"learning_rate": 0.005}, "lion": {"learning_rate": 0.002}}
