@@ -101,7 +101,7 @@ def config_json(model: Json, eot: int | None) -> Json:
 
 
 def rename(weights: Tensors, model: Json) -> Tensors:
-    renamed = {}
+    renamed: Tensors = {}
     for ours, tensor in weights.items():
         block = re.fullmatch(r"blocks\.(\d+)\.(.+)", ours)
         if block and block[2] in BLOCK_NAMES:

@@ -1,0 +1,135 @@
+"""The code and the commands in the docs, taken from the pages and run."""
+
+import re
+import runpy
+import shlex
+import sys
+from functools import reduce
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, TINY, flags, script
+from matplotlib.image import imread
+from scipy.linalg import polar
+
+import sample
+from nanokimi import checkpoint
+from nanokimi.errors import UserError
+from nanokimi.export import ExportSettings, export
+from optimizer import split_parameters
+from train import train
+
+DOCS = ROOT / "docs"
+
+
+def section(page, heading):
+    text = (DOCS / page).read_text(encoding="utf-8")
+    return text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+
+
+def block(text, language):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    (code,) = [code for kind, code in found if kind == language]
+    return code
+
+
+@pytest.fixture
+def follow(text, tmp_path, monkeypatch):
+    """Do what a section says, in an empty folder, and with a tiny model."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(part, **changes):
+        if named := re.search(r"Save \w+ as\s`(.*?)`", part):
+            Path(named[1]).write_text(block(part, "python"), encoding="utf-8")
+        for line in block(part, "").splitlines():
+            _, name, *arguments = shlex.split(line)
+            if name == "train.py":  # the page's own flags come last, and win
+                arguments = flags(**TINY | {"dataset": text} | changes) + arguments
+            path = str(name if Path(name).exists() else ROOT / name)
+            monkeypatch.setattr(sys, "argv", [path, *arguments])
+            runpy.run_path(path, run_name="__main__")
+
+    return run
+
+
+def test_your_own_optimizer(follow):
+    # Step 1 reaches only the matrices that start at zero, so what they hold is one update.
+    part = section("modifying.md", "Your own optimizer")
+    follow(part, max_iters=1)
+    values = torch.linalg.svdvals(checkpoint.find("out/exact").weights()["blocks.0.mlp.down"])
+    assert 0 < values[0] < 1.001 * values[7]  # Newton-Schulz leaves them far less even
+
+    stack = torch.randn(2, 5, 7, generator=torch.manual_seed(0))
+    stack[1] = 0
+    optimizer = runpy.run_path("exact_muon.py")["create"]([stack], 0.1, 0.0, 0.9)
+    exact, idle = optimizer.orthogonalize(stack, {})
+    torch.testing.assert_close(exact, torch.tensor(polar(stack[0].numpy())[0]))
+    assert not idle.any()
+
+
+def test_a_change_to_attention(follow, tmp_path, monkeypatch, capsys):
+    part = section("modifying.md", "A change to attention")
+    old, new = (line[1:] for line in block(part, "diff").splitlines())
+    source = (ROOT / "model.py").read_text(encoding="utf-8")
+    assert source.count(old) == source.count("class Block(") == 1
+    source = source.replace(old, new)
+    source = source.replace("class Block(", block(part, "python") + "\n\nclass Block(")
+    (tmp_path / "model.py").write_text(source, encoding="utf-8")
+    spec = spec_from_file_location("model", tmp_path / "model.py")
+    monkeypatch.setitem(sys.modules, "model", changed := module_from_spec(spec))
+    spec.loader.exec_module(changed)
+    follow(part, learning_rate=0.02)
+    assert len(capsys.readouterr().out) > 100
+
+    saved = checkpoint.find("out/gated")
+    torch.manual_seed(saved.settings["seed"])
+    model = changed.Kimi(changed.ModelConfig(**saved.model_config)).eval()
+    name = "blocks.0.attn.gate.weight"
+    assert name in split_parameters(model)[0]["param_names"]
+    first, last = model.get_parameter(name).flatten(), saved.weights()[name].flatten()
+    assert 0.5 < torch.cosine_similarity(first, last, 0) < 0.9999  # decay alone would not turn it
+    model.load_state_dict(saved.weights())
+    cached, plain = (list(model.generate([1], 12, 0, use_cache=use)) for use in (True, False))
+    assert cached == plain
+    with pytest.raises(UserError, match="no place for the weight"):
+        export(ExportSettings("out/gated", to="hf"))
+
+
+def test_your_own_data(follow, capsys):
+    follow(section("modifying.md", "Your own data"), batch_size=128, max_iters=2)
+    assert capsys.readouterr().out.startswith("kimis>")
+    _, tokenizer = sample.load("out/words")
+    assert tokenizer.decode(range(tokenizer.eot)) == ">abcdefghijklmnopqrstuvwxyz"
+
+
+def test_the_export_page_loads_its_model(tiny, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
+    train(tiny())
+    export(ExportSettings("run", to="my-model"))
+    exec(block(section("export.md", "In transformers"), "python"), {})
+    model, tokenizer = sample.load("run")
+    greedy = tokenizer.decode(model.generate(tokenizer.encode("times"), 10, temperature=0))
+    assert capsys.readouterr().out.endswith(f"\ntimes{greedy}\n")
+
+
+def test_one_command_draws_every_picture_of_the_tour(text, tmp_path):
+    folder = tmp_path / "images"
+    done = script("docs/figures.py", *flags(max_iters=2, dataset=text, to=folder), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    shown = set(re.findall(r"\(images/(.*?)\)", (DOCS / "tour.md").read_text(encoding="utf-8")))
+    assert all((DOCS / "images" / name).is_file() for name in shown)
+    drawn = {path.name for path in folder.iterdir()}
+    assert drawn == shown - (set() if find_spec("triton") else {"triangle.png"})
+    assert all(imread(folder / name)[..., :3].std() > 0.05 for name in drawn)
+
+
+def test_the_tour_names_code_that_exists():
+    page = (DOCS / "tour.md").read_text(encoding="utf-8")
+    named = re.findall(r"`([\w.]+)` (?:and `([\w.]+)` )?in `(model|optimizer)\.py`", page)
+    assert len(named) >= 5
+    for *names, module in named:
+        for name in filter(None, names):
+            assert callable(reduce(getattr, name.split("."), sys.modules[module]))
