@@ -150,6 +150,7 @@ def test_a_plugin_gets_the_hidden_matrices_and_adamw_the_rest(tiny, plugin):
 def test_a_plugin_can_ask_for_everything(tiny, plugin):
     cfg = tiny(optimizer=plugin(PLAIN + "all_parameters = True"), weight_decay=0.3)
     model, optimizer = built(cfg)
+    assert isinstance(optimizer, torch.optim.SGD)
     assert set(held(optimizer)) == set(model.parameters())
     decays = {(p.ndim > 1, g["weight_decay"]) for g in optimizer.param_groups for p in g["params"]}
     assert decays == {(True, 0.3), (False, 0.0)}
