@@ -42,7 +42,7 @@ TOUR: dict[str, Any] = dict(
 class FigureSettings:
     to: str = str(DOCS / "images")  # the folder for the pictures
     dataset: str = "python"  # the text to train on
-    max_iters: int = 400  # steps in each of the training runs
+    max_iters: int = 400  # steps in each of the training runs, 8 at least
 
 
 def panels(n: int, **shared: Any) -> tuple[Figure, Any]:
@@ -96,7 +96,7 @@ def last_update(cfg: Settings) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def spectrum(cfg: Settings) -> Figure:
-    cfg = replace(cfg, max_iters=-(-cfg.max_iters // 4), learning_rate=0.005, weight_decay=0.0)
+    cfg = replace(cfg, max_iters=cfg.max_iters // 4, learning_rate=0.005, weight_decay=0.0)
     gradient, muon = last_update(cfg)
     _, adamw = last_update(replace(cfg, optimizer="adamw"))
     figure, axes = panels(1)
@@ -179,7 +179,7 @@ def triangle(cfg: Settings) -> Figure:
 
 
 def main(options: FigureSettings) -> None:
-    cfg = Settings(**TOUR, dataset=options.dataset, max_iters=max(1, options.max_iters))
+    cfg = Settings(**TOUR, dataset=options.dataset, max_iters=max(8, options.max_iters))
     Path(options.to).mkdir(parents=True, exist_ok=True)
     for draw in (singular_values, spectrum, qk_clip, expert_load, latent_cache, triangle):
         if draw is triangle and not find_spec("triton"):

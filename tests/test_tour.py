@@ -12,7 +12,6 @@ import pytest
 import torch
 from conftest import ROOT, TINY, flags, script
 from matplotlib.image import imread
-from scipy.linalg import polar
 
 import sample
 from nanokimi import checkpoint
@@ -55,18 +54,13 @@ def follow(text, tmp_path, monkeypatch):
 
 
 def test_your_own_optimizer(follow):
-    # Step 1 reaches only the matrices that start at zero, so what they hold is one update.
     part = section("modifying.md", "Your own optimizer")
-    follow(part, max_iters=1)
-    values = torch.linalg.svdvals(checkpoint.find("out/exact").weights()["blocks.0.mlp.down"])
-    assert 0 < values[0] < 1.001 * values[7]  # Newton-Schulz leaves them far less even
-
-    stack = torch.randn(2, 5, 7, generator=torch.manual_seed(0))
-    stack[1] = 0
-    optimizer = runpy.run_path("exact_muon.py")["create"]([stack], 0.1, 0.0, 0.9)
-    exact, idle = optimizer.orthogonalize(stack, {})
-    torch.testing.assert_close(exact, torch.tensor(polar(stack[0].numpy())[0]))
-    assert not idle.any()
+    follow(part, max_iters=1, warmup_iters=1, learning_rate=0.01)
+    # This matrix starts at zero, so it holds one update: of Muon's size, but uneven.
+    update = checkpoint.find("out/normalized").weights()["blocks.0.mlp.down"]
+    assert update.square().mean().sqrt().item() == pytest.approx(0.2 * 0.01, rel=1e-3)
+    values = torch.linalg.svdvals(update)
+    assert values[0] > 3 * values[7]
 
 
 def test_a_change_to_attention(follow, tmp_path, monkeypatch, capsys):
@@ -117,8 +111,9 @@ def test_the_export_page_loads_its_model(tiny, tmp_path, monkeypatch, capsys):
 
 def test_one_command_draws_every_picture_of_the_tour(text, tmp_path):
     folder = tmp_path / "images"
-    done = script("docs/figures.py", *flags(max_iters=2, dataset=text, to=folder), cwd=tmp_path)
+    done = script("docs/figures.py", *flags(max_iters=8, dataset=text, to=folder), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+    assert " nan" not in done.stdout
     shown = set(re.findall(r"\(images/(.*?)\)", (DOCS / "tour.md").read_text(encoding="utf-8")))
     assert all((DOCS / "images" / name).is_file() for name in shown)
     drawn = {path.name for path in folder.iterdir()}
