@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from model import largest_logits
+from model import Kimi, largest_logits
 from nanokimi import report, settings
 from nanokimi.backend import why_no_kernel
 from nanokimi.device import device_name, pick_device, synchronize
@@ -167,18 +167,20 @@ def peak_mb(device: torch.device) -> float:
 
 
 def bench_sampling(device: torch.device) -> list[Row]:
-    cfg = settings.load(Settings, ["config/shakespeare_cpu.py"], {"block_size": 256})
-    model = build_model(cfg, vocab_size=65).to(device).eval()
-    prompt = torch.randint(65, (224,)).tolist()
+    """The last 32 tokens of a context of 256, reading the prompt included."""
+    prompt, table = torch.randint(65, (224,)).tolist(), []
 
-    def generate(use_cache: bool) -> list[int]:
+    def generate(model: Kimi, use_cache: bool) -> list[int]:
         return list(model.generate(prompt, 32, use_cache=use_cache))
 
-    times = seconds({"on": partial(generate, True), "off": partial(generate, False)}, device)
-    return [
-        {"context": 256, "cache": name, "tokens/s": 32 / took, "speed-up": times["off"] / took}
-        for name, took in times.items()
-    ]
+    for name in ("shakespeare_cpu", "shakespeare_gpu"):
+        cfg = settings.load(Settings, [f"config/{name}.py"], {"block_size": 256})
+        model = build_model(cfg, vocab_size=65).to(device).eval()
+        jobs: Jobs = {str(cache): partial(generate, model, cache) for cache in (True, False)}
+        on, off = seconds(jobs, device).values()
+        row = {"config": name, "tokens/s": 32 / on, "without the cache": 32 / off}
+        table.append(row | {"speed-up": off / on})
+    return table
 
 
 def print_table(title: str, rows: list[Row]) -> None:

@@ -18,20 +18,20 @@ class ModelConfig:
     vocab_size: int
     block_size: int = 64  # the context, in tokens
     n_layer: int = 2  # transformer blocks
-    n_head: int = 3  # attention heads
-    n_embd: int = 96  # width of the residual stream
+    n_head: int = 2  # attention heads
+    n_embd: int = 64  # width of the residual stream
     head_dim: int = 0  # width of a head's queries, keys and values (0: n_embd / n_head)
     rope_dim: int = 0  # how much of a query or key is rotary (0: half of head_dim)
     kv_rank: int = 0  # width of the latent that keys and values come from (0: n_embd / 2)
     q_rank: int = 0  # width of a latent for the queries, as in K2 (0: none, as in Moonlight)
-    rope_theta: float = 10000.0  # base of the rotary frequencies
+    rope_theta: float = 1000.0  # base of the rotary frequencies
     mlp_dim: int = 0  # hidden width of a dense layer (0: 2 * n_embd)
     n_dense_layers: int = 1  # layers that come before the expert layers
-    n_experts: int = 8  # routed experts in a layer (0: a dense model)
+    n_experts: int = 4  # routed experts in a layer (0: a dense model)
     experts_per_token: int = 2  # how many of them a token visits
     expert_dim: int = 0  # hidden width of an expert, the shared one too (0: n_embd / 2)
     dropout: float = 0.0  # on the embeddings and on what each sublayer adds
-    embed_std: float = 0.3  # size of the initial embeddings
+    embed_std: float = 0.2  # size of the initial embeddings
 
     def resolved(self) -> "ModelConfig":
         """A copy with the widths that were left at 0 filled in."""
@@ -165,7 +165,7 @@ class LatentAttention(nn.Module):
 
 
 def swiglu(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+    return (F.silu(x @ gate.mT) * (x @ up.mT)) @ down.mT
 
 
 class SwiGLU(nn.Module):
@@ -178,8 +178,11 @@ class SwiGLU(nn.Module):
         self.up = nn.Parameter(torch.empty(*stack, hidden, dim).uniform_(-bound, bound))
         self.down = nn.Parameter(torch.zeros(*stack, dim, hidden))
 
+    def weights(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.gate, self.up, self.down
+
     def forward(self, x: Tensor) -> Tensor:
-        return swiglu(x, self.gate, self.up, self.down)
+        return swiglu(x, *self.weights())
 
 
 class MoE(nn.Module):
@@ -210,6 +213,9 @@ class MoE(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         shape, x = x.shape, x.flatten(0, 1)  # (N, C)
         chosen, weights = (t.flatten() for t in self.route(x))
+        if len(x) == 1 and not self.training:  # generating: just pick the token's experts out
+            picked = (w.index_select(0, chosen) for w in self.experts.weights())
+            return (self.shared(x) + weights.to(x.dtype) @ swiglu(x, *picked)[:, 0]).view(shape)
         counts = torch.zeros_like(self.load).index_add_(0, chosen, torch.ones_like(chosen))
         if self.training:
             self.load += counts
@@ -221,8 +227,19 @@ class MoE(nn.Module):
 
     @torch.compiler.disable  # the sizes change at every step: the one place that reads the GPU
     def run_experts(self, x: Tensor, counts: Tensor) -> Tensor:
-        jobs = zip(x.split(counts.tolist()), self.experts.gate, self.experts.up, self.experts.down)
-        return torch.cat([swiglu(tokens, *weights) for tokens, *weights in jobs if len(tokens)])
+        sizes = counts.tolist()
+        if x.is_cuda and max(sizes) * len(sizes) <= 3 * len(x):
+            return self.run_padded(x, counts, room=(max(sizes) // 64 + 1) * 64)
+        jobs = zip(x.split(sizes), sizes, *self.experts.weights())
+        return torch.cat([swiglu(tokens, *weights) for tokens, size, *weights in jobs if size])
+
+    def run_padded(self, x: Tensor, counts: Tensor, room: int) -> Tensor:
+        """The same result. A GPU does better with one batched product, padded with zeros."""
+        gaps = torch.arange(len(counts), device=x.device) * room - (counts.cumsum(0) - counts)
+        slots = torch.arange(len(x), device=x.device)
+        slots += gaps.repeat_interleave(counts, output_size=len(x))
+        padded = x.new_zeros(len(counts) * room, x.size(1)).index_copy_(0, slots, x)
+        return self.experts(padded.unflatten(0, (-1, room))).flatten(0, 1).index_select(0, slots)
 
     def balance(self, rate: float) -> None:
         """Nudge the bias of idle experts up and of busy ones down. No auxiliary loss needed."""

@@ -88,12 +88,7 @@ def newton_schulz(
     """Push the singular values of each (rows, cols) matrix in G towards 1."""
     require(G.ndim >= 2, f"newton_schulz takes (..., rows, cols), not {tuple(G.shape)}")
     check_iteration(steps, backend, coefficients)
-    X = G.reshape(-1, *G.shape[-2:]).to(torch.promote_types(G.dtype, torch.float32))
-    # Singular values must start below 1. Dividing by the peak first lets no square overflow.
-    X = X / X.abs().amax((1, 2), keepdim=True).clamp(min=eps)
-    X /= torch.linalg.matrix_norm(X, keepdim=True).clamp(min=1)
-    if X.is_cuda and X.dtype == torch.float32:
-        X = X.half()  # all values are now near 1, where fp16 is 8 times as fine as bf16
+    X = normalize(G.detach().reshape(-1, *G.shape[-2:]), eps)
     tall = X.size(1) > X.size(2)
     X = X.mT if tall else X  # so that X X^T is the smaller square
 
@@ -102,7 +97,18 @@ def newton_schulz(
     iterate = gram_iteration if X.size(2) > 1.5 * X.size(1) else plain_iteration
     with torch.autocast(X.device.type, enabled=False):
         X = iterate(X, triples, pick_product(backend, X, lambda p: iterate(X, triples, p)))
-    return (X.mT if tall else X).to(G.dtype).contiguous().view(G.shape)
+    return G.new_empty(G.shape).copy_((X.mT if tall else X).view(G.shape))
+
+
+def normalize(G: Tensor, eps: float) -> Tensor:
+    """Divide each matrix by its Frobenius norm, which no singular value can exceed."""
+    X = G.to(torch.promote_types(G.dtype, torch.float32))
+    peak = torch.maximum(X.amax((1, 2), keepdim=True), -X.amin((1, 2), keepdim=True))
+    X = X / peak.clamp(min=eps)  # first, so that the norm's squares neither overflow nor vanish
+    norm = torch.linalg.matrix_norm(X, keepdim=True).clamp(min=1)
+    # From here on nothing is far above 1, where fp16 is 8 times as fine as bf16.
+    half = X.is_cuda and X.dtype == torch.float32
+    return torch.div(X, norm, out=torch.empty_like(X, dtype=torch.float16) if half else X)
 
 
 def pick_product(backend: str, X: Tensor, trial: Callable[[Product], Tensor]) -> Product:

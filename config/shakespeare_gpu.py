@@ -1,7 +1,22 @@
+# Tiny Shakespeare by characters, sized for a laptop GPU with 4 GB.
 dataset = "shakespeare"
 tokenizer = "char"
-n_layer = 6
-n_embd = 256
-n_head = 4
+
 block_size = 256
+n_layer = 4
+n_head = 4
+n_embd = 192
+head_dim = 32
+rope_theta = 2000
+n_experts = 8
+dropout = 0.15
+
+max_iters = 1000
 batch_size = 32
+learning_rate = 0.008
+weight_decay = 0.4
+momentum = 0.9
+warmup_iters = 30
+decay_fraction = 0.7
+eval_interval = 250
+log_interval = 25

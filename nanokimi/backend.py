@@ -64,4 +64,9 @@ def race(trial: Callable[[Product], Tensor], plain: Product, X: Tensor) -> Produ
         trial(product)[0, 0, 0].item()  # reading a value waits for the GPU
         return time.perf_counter() - start
 
-    return min(plain, symmetric_product, key=lambda p: min(seconds(p) for _ in range(5)))
+    kernel_times, torch_times = zip(
+        *[(seconds(symmetric_product), seconds(plain)) for _ in range(5)]
+    )
+    return (
+        symmetric_product if min(kernel_times) < 0.97 * min(torch_times) else plain
+    )  # ties: torch

@@ -5,8 +5,10 @@ import os
 import re
 import subprocess
 
+import numpy
 import pytest
 import torch
+from packaging.version import Version
 from spectra import decaying, exact, relative_error
 
 import optimizer
@@ -14,6 +16,7 @@ from nanokimi import backend
 from optimizer import Muon, newton_schulz
 
 triton = pytest.importorskip("triton", reason="Triton exists for Linux only")
+NEW_NUMPY = Version(numpy.__version__) >= Version("2.4")
 has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 
 
@@ -28,6 +31,8 @@ def fresh_kernel(monkeypatch, interpreted):
 def device(request):
     if request.param == "cuda" and not has_gpu:
         pytest.skip("needs an NVIDIA GPU, Ampere or newer")
+    if request.param == "cpu" and Version(triton.__version__) < Version("3.7") and NEW_NUMPY:
+        pytest.skip("this Triton's interpreter cannot run a loop under numpy 2.4 or newer")
     return request.param
 
 
@@ -124,7 +129,7 @@ def test_it_compiles_to_tensor_cores_wide_loads_and_no_spills(monkeypatch, tmp_p
     from triton.backends.compiler import GPUTarget
 
     kernel = fresh_kernel(monkeypatch, interpreted=False)
-    tiles, names = kernel.tiling(n, itemsize=2), kernel.symmetric_kernel.arg_names
+    tiles, names = kernel.tiling(n, 2, arch // 10), kernel.symmetric_kernel.arg_names
     options = {name: tiles.pop(name) for name in ("num_warps", "num_stages")}
     # What a launch on contiguous fp16 tells the compiler: unit strides, and multiples of 16.
     constants = dict(tiles, HAS_ADDEND=True, a_col=1, b_col=1)

@@ -195,6 +195,15 @@ def test_experts_compute_only_their_own_tokens_and_idle_ones_get_zero_gradients(
     assert moe.load.sum() == 40 and moe.load[5] == 0 and not moe.experts.up.grad[5].any()
 
 
+def test_the_gpus_padded_experts_equal_the_loop():
+    moe, counts = scrambled().moes[0], torch.tensor([3, 0, 8, 1, 0, 5])
+    x = torch.randn(17, 32, requires_grad=True)
+    padded, looped = moe.run_padded(x, counts, room=8), moe.run_experts(x, counts)
+    torch.testing.assert_close(padded, looped, rtol=0, atol=1e-5)
+    grads = [torch.autograd.grad(y.sin().sum(), [x, moe.experts.gate]) for y in (padded, looped)]
+    torch.testing.assert_close(*grads, rtol=0, atol=1e-4)
+
+
 def test_compiling_breaks_only_at_the_experts_and_never_recompiles():
     from torch._dynamo.testing import CompileCounter
     from torch._dynamo.utils import counters
