@@ -157,14 +157,15 @@ def latent_cache(cfg: Settings) -> Figure:
 
 
 def triangle(cfg: Settings) -> Figure:
-    from nanokimi.kernel import symmetric_product, tiling
+    from nanokimi.kernel import symmetric_product
 
     # Break the kernel's promise: in this A B, each tile holds its own number.
-    tiles, size = 5, tiling(320, 4)["TILE"]
+    tiles, size = 5, 64  # the kernel's tile for small fp32 matrices
     index = (torch.arange(tiles * size) // size).float()
     A = torch.stack([index * tiles + 1, torch.ones_like(index)], 1)
     B = torch.stack([torch.ones_like(index), index])
     products = {"torch": A @ B, "the kernel": symmetric_product(A[None], B[None])[0]}
+    print(f"the kernel computes {len(products['the kernel'].unique())} of {tiles**2} tiles")
     figure, both = panels(2)
     for axes, (name, product) in zip(both, products.items()):
         axes.imshow(product, cmap="YlGnBu", vmin=0, vmax=2 * tiles**2)
