@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import signal
 import traceback
+from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import torch
@@ -28,7 +30,8 @@ class Group:
     """group(job, *arguments) runs the job on every rank, and lists their results or UserErrors."""
 
     def __init__(self, size, folder):
-        self.size, self.folder, self.processes, self.starts = size, folder, [], 0
+        self.size, self.folder, self.starts = size, folder, 0
+        self.processes, self.pipes = [], []
 
     def start(self):
         context = multiprocessing.get_context("forkserver")  # imports torch once for all
@@ -42,7 +45,10 @@ class Group:
             self.processes[-1].start()
 
     def close(self):
+        for pipe in self.pipes:
+            pipe.close()
         while self.processes:
+            self.processes[-1].join(3)
             self.processes[-1].kill()
             self.processes.pop().join()
 
@@ -69,7 +75,10 @@ def serve(env, store, pipe):
     report.plot_loss = lambda *_: None  # slower than the whole run
     dist.init_process_group("gloo", store, rank=int(env["RANK"]), world_size=int(env["WORLD_SIZE"]))
     while True:
-        job, arguments = pipe.recv()
+        try:
+            job, arguments = pipe.recv()
+        except EOFError:
+            return dist.destroy_process_group()
         try:
             pipe.send((True, job(*arguments)))
         except (UserError, Interrupted) as error:
@@ -132,6 +141,20 @@ def stopped(cfg, step, rank):
 
     with mock.patch.object(Run, "record", signalled):
         return observed(cfg)
+
+
+def compiled(cfg):
+    """Traced and differentiated as for Inductor, without its minutes of C++."""
+    torch._dynamo.reset()
+    with mock.patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
+        return observed(replace(cfg, compile=True))
+
+
+def example(code):
+    """Run a block of the docs, and return its losses."""
+    with mock.patch.object(dist, "init_process_group"), mock.patch("builtins.print") as printed:
+        exec(code, {})
+    return [call.args[0] for call in printed.call_args_list]
 
 
 def with_a_full_disk(cfg, rank):

@@ -1,6 +1,7 @@
 """Several ranks make the steps of one process. NANOKIMI_FULL=1 runs the whole matrix."""
 
 import os
+import re
 import sys
 from dataclasses import replace
 from itertools import product
@@ -8,7 +9,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from scale_worker import Group, each_its_own, observed, stopped, users_model, with_a_full_disk
+from conftest import ROOT
+from scale_worker import (
+    Group,
+    compiled,
+    each_its_own,
+    example,
+    observed,
+    stopped,
+    users_model,
+    with_a_full_disk,
+)
 
 import sample
 from nanokimi import checkpoint, report
@@ -168,9 +179,10 @@ def test_master_weights_are_clipped_in_full_precision(hard, ranks, size, stage):
     assert ours.std(1).max() < 1e-6  # a row has one factor: nothing went through bf16
 
 
-@matrix("size stage", (2,), STAGES, quick=[(2, 3)])
-def test_fp16_scales_its_loss_as_on_one_process(hard, ranks, size, stage):
-    alone, shared = (hard(name, dtype="float16", zero_stage=stage, max_iters=2) for name in "ab")
+@matrix("size stage dtype", (2,), STAGES, ("float16", "bfloat16"), quick=[(2, 3, "float16")])
+def test_half_precision_runs_as_on_one_process(hard, ranks, size, stage, dtype):
+    half = dict(dtype=dtype, master_weights=dtype == "bfloat16", zero_stage=stage, max_iters=2)
+    alone, shared = hard("alone", **half), hard("shared", **half)
     one, many = observed(alone), ranks[size](observed, shared)
     for key in ("val_loss", "grad_norm"):
         assert many[0][key] == pytest.approx(one[key], rel=0.01)
@@ -187,6 +199,28 @@ def test_torchs_optimizers_are_sharded_and_resume(hard, ranks, optimizer, stage)
     observed(alone), ranks[3](stopped, moved, 2, 0)
     ranks[2](observed, replace(moved, init_from="resume"))
     assert_same(moved, alone)
+
+
+@matrix(
+    "size stage extra", (2,), (1, 3), ("compile", "activation_checkpointing", "master_weights"),
+    quick=[],
+)  # fmt: skip
+def test_compiling_changes_nothing(hard, ranks, size, stage, extra):
+    chosen = {extra: extra != "compile", "zero_stage": stage, "max_iters": 2, "batch_size": 4}
+    eager, traced = hard("eager", **chosen), hard("traced", **chosen)
+    ranks[size](observed, eager), ranks[size](compiled, traced)
+    assert_same(traced, eager, atol=0.01 if extra == "master_weights" else 1e-4)
+
+
+@matrix("optimizer", ("normuon", "cautious_muon", "soap", "lion"), quick=[])
+def test_the_shipped_plug_ins_run_at_stage_1(hard, ranks, optimizer):
+    chosen = dict(optimizer=optimizer, zero_stage=1, learning_rate=0.003)
+    alone, straight, moved = (hard(name, **chosen) for name in ("alone", "straight", "moved"))
+    one, many = observed(alone), ranks[2](observed, straight)
+    # A sign or an eigenvector can turn on the last bit of a gradient.
+    assert many[0]["val_loss"] == pytest.approx(one["val_loss"], abs=0.01)
+    ranks[2](stopped, moved, 2, 0), ranks[2](observed, replace(moved, init_from="resume"))
+    assert_same(moved, straight, atol=0)
 
 
 PLUGIN = """
@@ -266,3 +300,10 @@ def test_ranks_that_differ_are_refused(hard, ranks, text):
 def test_muon_runs_on_a_users_fsdp2_model(ranks, tmp_path, mesh, masters):
     for difference in ranks[3](users_model, tmp_path, mesh, masters):
         assert difference < 1e-4
+
+
+def test_the_examples_in_the_docs_learn(ranks):
+    text = (ROOT / "docs" / "scaling.md").read_text(encoding="utf-8")
+    sharded, masters = re.findall("```python\n(.*?)```", text, re.DOTALL)
+    for losses in [*ranks[2](example, sharded), example(masters)]:
+        assert losses[-1] < losses[0] / 2

@@ -31,23 +31,29 @@ def torchrun_command() -> list[str]:
 @contextmanager
 def one_voice() -> Iterator[None]:
     """Wrap a script's body, so that only the first rank of each node says why the job ends."""
-    follower = under_torchrun() and os.environ.get("LOCAL_RANK", "0") != "0"
+    if not under_torchrun():
+        yield
+        return
+    follower = os.environ.get("LOCAL_RANK", "0") != "0"
     try:
         yield
     except Interrupted:
+        leave()
         if not follower:  # a failing status would have torchrun end the speaker mid-sentence
             raise
-    except (UserError, OSError, RuntimeError) as error:
-        lost = under_torchrun() and any(words in str(error) for words in LOST)
-        if isinstance(error, RuntimeError) and not lost:
-            raise
+    except (UserError, OSError):
         if follower:  # if the first rank has met this error too, torchrun ends us meanwhile
             time.sleep(PATIENCE)
-        if lost and isinstance(error, RuntimeError):
-            raise UserError(
-                "another rank has stopped. What was saved is whole: go on with --init_from=resume"
-            ) from None
         raise
-    finally:
-        if under_torchrun() and torch.distributed.is_initialized() and not sys.exc_info()[0]:
-            torch.distributed.destroy_process_group()
+    except RuntimeError as error:
+        if not any(words in str(error) for words in LOST):
+            raise
+        advice = "error: another rank has stopped. Go on from the last save with --init_from=resume"
+        sys.exit(1 if follower else advice)
+    else:
+        leave()
+
+
+def leave() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
