@@ -87,7 +87,8 @@ def rope_turns(positions: Tensor, config: ModelConfig) -> Tensor:
 
 
 def rope(x: Tensor, turns: Tensor) -> Tensor:
-    pairs = torch.view_as_complex(x.float().contiguous().unflatten(-1, (-1, 2)))
+    pairs = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    pairs = torch.view_as_complex(pairs.unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
 
 

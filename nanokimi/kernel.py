@@ -49,11 +49,10 @@ def symmetric_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotation
     tl.store(out_ptr + lower, result, inside)
 
 
-def tiling(n: int, itemsize: int, generation: int) -> dict[str, int]:
+def tiling(n: int, itemsize: int) -> dict[str, int]:
     """A rule, since autotuning takes minutes. All fit the 99 KB of shared memory of an RTX 30."""
     tile = 128 if n >= 768 and itemsize == 2 else 64
-    warps = 8 if tile == 128 and generation != 9 else 4  # only Hopper fits that tile in four
-    return dict(TILE=tile, DEPTH=128 // itemsize, num_warps=warps, num_stages=3)
+    return dict(TILE=tile, DEPTH=128 // itemsize, num_warps=tile // 16, num_stages=3)
 
 
 def symmetric_product(
@@ -62,8 +61,7 @@ def symmetric_product(
     """A is (batch, n, k) and B is (batch, k, n), with any strides."""
     batch, n, k = A.shape
     out = A.new_empty(batch, n, n)
-    generation = torch.cuda.get_device_properties(A.device).major if A.is_cuda else 0
-    tiles = tiling(n, A.element_size(), generation)
+    tiles = tiling(n, A.element_size())
     grid = (batch * triton.cdiv(n, tiles["TILE"]) ** 2,)
     with torch.cuda.device_of(A):
         symmetric_kernel[grid](

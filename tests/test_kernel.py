@@ -129,7 +129,7 @@ def test_it_compiles_to_tensor_cores_wide_loads_and_no_spills(monkeypatch, tmp_p
     from triton.backends.compiler import GPUTarget
 
     kernel = fresh_kernel(monkeypatch, interpreted=False)
-    tiles, names = kernel.tiling(n, 2, arch // 10), kernel.symmetric_kernel.arg_names
+    tiles, names = kernel.tiling(n, itemsize=2), kernel.symmetric_kernel.arg_names
     options = {name: tiles.pop(name) for name in ("num_warps", "num_stages")}
     # What a launch on contiguous fp16 tells the compiler: unit strides, and multiples of 16.
     constants = dict(tiles, HAS_ADDEND=True, a_col=1, b_col=1)

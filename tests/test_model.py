@@ -103,7 +103,7 @@ def test_cached_logits_equal_uncached_and_only_latents_are_kept(prompt):
 
 @pytest.mark.parametrize("block_size, prompt", [(24, 3), (24, 40), (1, 2)])
 def test_generating_past_the_context_agrees_with_and_without_the_cache(block_size, prompt):
-    model, start = scrambled(block_size=block_size).eval(), tokens(1, prompt)[0].tolist()
+    model, start = scrambled(block_size=block_size, kv_rank=7).eval(), tokens(1, prompt)[0].tolist()
     cached, uncached = (list(model.generate(start, 60, 0, use_cache=c)) for c in (True, False))
     assert cached == uncached and len(cached) == 60 and len(start) == prompt
 
