@@ -1,0 +1,71 @@
+"""The wheel works from an unrelated folder, and the files import only what they may."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from conftest import ROOT, TINY, flags
+
+TOP_LEVEL = {path.stem for path in ROOT.glob("*.py")} | {"data", "config"}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield (node.module or "").split(".")[0]
+
+
+def test_who_imports_whom():
+    for path in (ROOT / "nanokimi").rglob("*.py"):
+        assert not TOP_LEVEL & set(imports(path)), path
+    for path in (ROOT / "data").glob("*.py"):
+        assert not (TOP_LEVEL - {"data"}) & set(imports(path)), path
+    assert set(imports(ROOT / "model.py")) - sys.stdlib_module_names == {"torch"}
+    assert set(imports(ROOT / "optimizer.py")) - sys.stdlib_module_names == {"torch", "nanokimi"}
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    skip = shutil.ignore_patterns(".*", "out", "build", "*.egg-info", "__pycache__", "*venv*")
+    source = shutil.copytree(ROOT, folder / "source", ignore=skip)
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, source]
+    subprocess.run(build, check=True, capture_output=True)
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_holds_all_the_source_under_one_name(wheel):
+    names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
+    inside = ROOT.glob("nanokimi/**/*.py")
+    beside = [
+        p for pattern in ("*.py", "data/**/*.py", "config/**/*.py") for p in ROOT.glob(pattern)
+    ]
+    expected = {p.relative_to(ROOT).as_posix() for p in inside}
+    assert names == expected | {f"nanokimi/_repo/{p.relative_to(ROOT).as_posix()}" for p in beside}
+
+
+def test_installed_it_works_in_an_unrelated_folder(wheel, tmp_path, text):
+    site, work = tmp_path / "site", tmp_path / "work"
+    install = ["-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel]
+    subprocess.run([sys.executable, *install], check=True, capture_output=True)
+    work.mkdir()
+    (work / "model.py").write_text("raise SystemExit('the user has a model.py too')")
+
+    def run(*command):
+        env = os.environ | {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}
+        done = subprocess.run(command, cwd=work, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    command = shutil.which("nanokimi", path=site / "bin")
+    run(command, "train", "config/shakespeare_quick.py", *flags(**TINY, dataset=text))
+    assert len(run(command, "sample", "--prompt=12", "--max_new_tokens=9")) == 2 + 9 + 1
+    program = "from nanokimi import Kimi, Muon; import inspect; print(inspect.getfile(Muon))"
+    assert run(sys.executable, "-c", program).startswith(str(site))
+    assert sorted(path.name for path in work.iterdir()) == ["model.py", "out"]
