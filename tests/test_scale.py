@@ -151,7 +151,7 @@ def test_one_process_resumes_on_several(hard, ranks, size, stage):
     assert_same(moved, alone)
 
 
-@matrix("size stage", (2, 3), STAGES, quick=[(2, 0), (2, 1), (3, 3)])
+@matrix("size stage", (2, 3), STAGES, quick=[(3, 0), (2, 1), (2, 3)])
 def test_little_memory_resumes_bit_for_bit_and_stays_near_fp32(hard, ranks, size, stage):
     plain = hard("plain", dropout=0.0)
     straight, broken = (hard(name, **SMALL, zero_stage=stage) for name in ("straight", "broken"))

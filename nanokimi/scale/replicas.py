@@ -7,6 +7,7 @@ keeps its state, updates it and sends it to the others.
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -28,6 +29,10 @@ class Replicas(Ranks):
         shell.weights, shell.forward = nn.ParameterList(self.model.parameters()), self.model.forward
         self.ddp = DistributedDataParallel(shell, gradient_as_bucket_view=True)
         self.model.forward = self.ddp.forward
+        # DDP regroups the gradients after its first pass, which changes how their sums round.
+        # Have that pass now, so that a resumed run's first step is like any other.
+        self.idle_pass(np.zeros((1, 2), np.int64))
+        self.model.zero_grad()
         return optimizer
 
     def deal(self, optimizer: Any) -> dict[Tensor, int]:
