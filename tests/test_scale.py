@@ -151,7 +151,7 @@ def test_one_process_resumes_on_several(hard, ranks, size, stage):
     assert_same(moved, alone)
 
 
-@matrix("size stage", (2, 3), STAGES, quick=[(3, 0), (2, 1), (2, 3)])
+@matrix("size stage", (2, 3), STAGES, quick=[(3, 1), (2, 3)])
 def test_little_memory_resumes_bit_for_bit_and_stays_near_fp32(hard, ranks, size, stage):
     plain = hard("plain", dropout=0.0)
     straight, broken = (hard(name, **SMALL, zero_stage=stage) for name in ("straight", "broken"))
@@ -191,7 +191,7 @@ def test_half_precision_runs_as_on_one_process(hard, ranks, size, stage, dtype):
 @matrix(
     "optimizer stage",
     ("rmsprop", "adagrad", "sgd", "adam", "adamax", "nadam", "radam", "adadelta"), (1, 3),
-    quick=[("adagrad", 1), ("adam", 3)],
+    quick=[("adagrad", 3)],
 )  # fmt: skip
 def test_torchs_optimizers_are_sharded_and_resume(hard, ranks, optimizer, stage):
     chosen = dict(optimizer=optimizer, learning_rate=0.003, zero_stage=stage)

@@ -54,6 +54,13 @@ def test_fp8_blocks_keep_every_magnitude_and_lose_nothing_twice(shape):
     assert torch.equal(from_fp8(*to_fp8(back, rng(1))), back)
 
 
+@pytest.mark.parametrize("peak", [1.0, 1.74, 1.76, -1.99])
+def test_a_blocks_largest_value_is_not_cut_off(peak):
+    values, scales = to_fp8(torch.full((12_800,), peak), rng())
+    assert from_fp8(values, scales).mean() == pytest.approx(peak, rel=0.002)
+    assert values.float().abs().min() >= 224  # nor is the range wasted
+
+
 @pytest.mark.parametrize("first", ["bfloat16", "float8"])
 def test_a_slow_average_does_not_stall(tiny, first):
     """With beta = 0.999, rounding to nearest, or with the same noise each step, gets stuck."""
