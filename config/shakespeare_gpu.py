@@ -9,14 +9,19 @@ n_embd = 192
 head_dim = 32
 rope_theta = 2000
 n_experts = 8
-dropout = 0.15
+dropout = 0.1
 
 max_iters = 1000
 batch_size = 32
 learning_rate = 0.008
-weight_decay = 0.4
+adamw_learning_rate = 0.008
+weight_decay = 0.5
 momentum = 0.9
+beta1 = 0.9
+beta2 = 0.95
 warmup_iters = 30
 decay_fraction = 0.7
 eval_interval = 250
 log_interval = 25
+
+per_optimizer = {"adamw": {"learning_rate": 0.004, "weight_decay": 1.0}}
