@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from model import Kimi, largest_logits
-from nanokimi import report, settings
+from nanokimi import checks, report, settings
 from nanokimi.backend import why_no_kernel
 from nanokimi.device import device_name, pick_device, synchronize
 from nanokimi.errors import plain_errors
@@ -135,8 +135,8 @@ def bench_training(device: torch.device) -> list[Row]:
         text = Path(folder, "text.txt")
         text.write_text(Path(__file__).read_text(encoding="utf-8") * 4, encoding="utf-8")
         flags = dict(dataset=text, out_dir=folder, device=str(device), quiet=True)
-        flags |= dict(max_iters=steps, log_interval=4, eval_interval=0)
-        cfg = settings.load(Settings, [f"config/shakespeare_{config}.py"], flags).resolved()
+        flags |= dict(max_iters=steps, log_interval=4, eval_interval=0, short_fraction=0)
+        cfg = checks.checked(settings.load(Settings, [f"config/shakespeare_{config}.py"], flags))
         last = train(cfg)
         warm = report.read_metrics(Path(folder))[1]
     step = (last["train_seconds"] - warm["train_seconds"]) / (last["step"] - warm["step"])

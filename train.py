@@ -30,7 +30,7 @@ class Settings(ModelConfig):
 
     # data
     dataset: str = "python"  # a text or JSON Lines file, a folder, "shakespeare" or "python"
-    tokenizer: Literal["byte", "char", "bpe", "gpt2"] = "byte"  # how text becomes tokens
+    tokenizer: Literal["byte", "char", "bpe", "gpt2"] = "bpe"  # how text becomes tokens
     vocab_size: int = 1024  # tokens for bpe to learn; the other tokenizers fix their own
     encoding: str = "auto"  # of the text files, where it cannot be told from them
     text_field: str = "text"  # the field of a JSON Lines record that holds its text
@@ -47,28 +47,30 @@ class Settings(ModelConfig):
     optimizer_args: dict = field(default_factory=dict)  # its own, as --optimizer_args.KEY=VALUE
     learning_rate: float = 0.02  # the peak rate
     adamw_learning_rate: float = 0.0  # for the embeddings, head and norms (0: learning_rate)
-    weight_decay: float = 0.05  # decoupled, on matrices only
+    weight_decay: float = 0.03  # decoupled, on matrices only
     momentum: float = 0.85  # Muon's
     nesterov: bool = True  # Muon looks one momentum step ahead
     ns_steps: int = 5  # Newton-Schulz iterations
     ns_coefficients: Literal["jordan", "polar_express"] = "jordan"  # their polynomial
     backend: Literal["auto", "torch", "triton"] = "auto"  # who computes them
-    beta1: float = 0.9  # AdamW's first moment
+    beta1: float = 0.85  # AdamW's first moment
     beta2: float = 0.95  # AdamW's second moment
     grad_clip: float = 1.0  # largest gradient norm (0: off)
     qk_clip: float = 100.0  # tau, the largest attention logit allowed (0: off)
-    balance_rate: float = 0.003  # step of the routers' bias (0: off)
+    balance_rate: float = 0.005  # step of the routers' bias (0: off)
     # the schedule
     schedule: Literal["wsd", "linear", "cosine"] = "wsd"  # wsd: warm up, stay, decay linearly
-    warmup_iters: int = 20  # steps of linear warm-up
+    warmup_iters: int = 10  # steps of linear warm-up
     decay_fraction: float = 0.6  # the share of the steps after warm-up over which wsd decays
     min_lr_fraction: float = 0.0  # where the decay ends, as a share of the peak rate
+    short_fraction: float = 0.0  # the share of the steps, at the start, with shorter sequences
+    short_factor: int = 4  # how many times shorter; such a step has that many times more
     # what is shown and kept
     log_interval: int = 10  # steps between lines of metrics.jsonl
     eval_interval: int = 200  # steps between evaluations (0: only at the end)
     eval_tokens: int = 131072  # most tokens in one of them; the last takes the whole split
     checkpoint_interval: int = 200  # steps between saves (0: only the best and the last)
-    sample_tokens: int = 400  # length of the closing sample
+    sample_tokens: int = 250  # length of the closing sample
     quiet: bool = False  # print nothing
     # the machine
     device: str = "auto"  # or "cpu", "mps", "cuda", "cuda:1"
@@ -83,7 +85,7 @@ class Settings(ModelConfig):
     activation_checkpointing: bool = False  # run each block again instead of keeping its results
 
     # What changes with the choice of optimizer. A config file can have a table like this too.
-    per_optimizer: ClassVar = {"adamw": {"learning_rate": 0.005}}
+    per_optimizer: ClassVar = {"adamw": {"learning_rate": 0.008}}
 
 
 def lr_factor(step: int, cfg: Settings) -> float:
@@ -163,13 +165,14 @@ def train(cfg: Settings) -> dict[str, Any]:
             # so resuming and comparing come for free.
             for group in optimizer.param_groups:
                 group["lr"] = group["peak_lr"] * lr_factor(step, cfg)
-            batch = train_batch(data.train, cfg.block_size, sequences, cfg.seed, step)
-            torch.manual_seed(hash((cfg.seed, step, world.rank)))
+            cut = cfg.short_factor if step <= cfg.short_fraction * cfg.max_iters else 1
+            batch = train_batch(data.train, cfg.block_size // cut, sequences * cut, cfg.seed, step)
+            world.seed_dropout(step)
 
             loss = torch.zeros((), device=world.device)
-            for x, y in world.micro_batches(batch, cfg.batch_size):
+            for x, y in world.micro_batches(batch, cfg.batch_size * cut):
                 with world.autocast():
-                    share = model(x, y)[1] * (len(x) / sequences)
+                    share = model(x, y)[1] * (len(x) / len(batch))
                 scaler.scale(share * world.size).backward()  # ranks average their gradients
                 loss += share.detach()
 

@@ -13,10 +13,14 @@ warmup_iters = 50
 eval_tokens = 65536
 checkpoint_interval = 0
 
+adamw_learning_rate = (
+    0.008  # the same for all, so that the arms differ in the hidden matrices alone
+)
+
 # Only where each search starts.
 learning_rate = 0.008
 per_optimizer = {
     "adamw": {"learning_rate": 0.003},
     "soap": {"learning_rate": 0.004},
-    "lion": {"learning_rate": 0.0005},
+    "lion": {"learning_rate": 0.0005, "adamw_learning_rate": 0},
 }

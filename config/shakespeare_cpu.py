@@ -2,27 +2,36 @@
 dataset = "shakespeare"
 tokenizer = "char"
 
-# Attention is the dear part on a CPU, so heads are narrow. Idle experts cost almost nothing.
-block_size = 256
+# Attention is the dear part on a CPU, so it is narrow. More experts cost almost nothing.
+block_size = 320
 n_layer = 3
-n_head = 3
+n_head = 2
 n_embd = 80
-head_dim = 16
-rope_dim = 8
+head_dim = 24
+rope_dim = 12
 kv_rank = 56
-rope_theta = 2000
+rope_theta = 3300
 mlp_dim = 112
-n_experts = 16
+n_experts = 20
 experts_per_token = 2
 expert_dim = 56
+embed_std = 0.18
 
-max_iters = 1400
-batch_size = 12
-learning_rate = 0.012
-weight_decay = 0.15
-momentum = 0.87
+max_iters = 1550
+short_fraction = 0.4
+short_factor = 5
+batch_size = 10
+learning_rate = 0.011
+adamw_learning_rate = 0.011
+weight_decay = 0.17
+momentum = 0.85
 ns_steps = 4
+beta1 = 0.85
+beta2 = 0.975
 warmup_iters = 30
 decay_fraction = 0.7
-eval_interval = 350
+eval_interval = 400
+checkpoint_interval = 400
 log_interval = 25
+
+per_optimizer = {"adamw": {"learning_rate": 0.004, "weight_decay": 0.1, "warmup_iters": 100}}

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from http.client import HTTPException
@@ -14,11 +13,7 @@ from urllib.request import urlopen
 from filelock import FileLock
 from tqdm import tqdm
 
-from nanokimi.errors import UserError
-
-
-def note(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+from nanokimi.errors import UserError, note
 
 
 def progress(task: str, size: int) -> tqdm:

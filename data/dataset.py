@@ -12,9 +12,9 @@ from typing import NoReturn
 
 import numpy as np
 
-from nanokimi.errors import UserError
+from nanokimi.errors import UserError, note
 
-from .cache import blocks, cached, checksum, note
+from .cache import blocks, cached, checksum
 from .sources import Corpus
 from .tokenizer import NAMES, Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer, load_gpt2
 

@@ -11,9 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TextIO
 
-from nanokimi.errors import UserError
+from nanokimi.errors import UserError, note
 
-from .cache import checksum, download, note, progress
+from .cache import checksum, download, progress
 
 SHAKESPEARE_URLS = [
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"

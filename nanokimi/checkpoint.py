@@ -1,34 +1,27 @@
 """Checkpoints: safetensors and JSON, never pickles, written whole or not at all.
 
 A checkpoint is the folder RUN/checkpoints/step-N. docs/runs.md describes the format.
-
-One process writes model.safetensors and optimizer.safetensors. Of several, rank R writes
-model-R.safetensors and optimizer-R.safetensors. A tensor that is in several files was cut by rows,
-and its pieces join in the order of checkpoint.json's "files". An fp8 piece KEY has its own
-KEY_scale beside it: a factor for each 128 values. The weights are fp32: the masters, if any.
 """
 
-import hashlib
 import json
-import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from nanokimi import scale
 from nanokimi.errors import UserError
-from nanokimi.scale.moments import FP8, SCALE, from_fp8
+from nanokimi.files import file_hash, flush, json_hash, write_json
+from nanokimi.packing import Pieces, Tensors, pack, unpack
 
 FORMAT = 1
-Tensors = dict[str, Tensor]
 
 
 class Checkpoint:
@@ -62,7 +55,7 @@ class Checkpoint:
         except RuntimeError as error:
             raise UserError(f"{self.path} does not fit the model in model.py: {error}") from None
 
-    def tensors(self, kind: str, rank: int = 0, size: int = 1) -> "Pieces":
+    def tensors(self, kind: str, rank: int = 0, size: int = 1) -> Pieces:
         """The files of "model" or "optimizer". The ranks share the work of checking them."""
         names = [name for name in self.meta["files"] if name.startswith(kind)]
         with self.reading():
@@ -109,37 +102,6 @@ class Checkpoint:
                 if name in by_name and world.updates(p):
                     state = unpack(by_name[name], partial(fetch, p, fused))
                     part.state[world.masters.get(p, p)] = world.stow(p, state)
-
-
-class Pieces:
-    """Tensors by name, from the files of any number of ranks."""
-
-    def __init__(self, paths: list[Path]) -> None:
-        self.files: dict[str, list[Any]] = {}
-        for path in paths:
-            try:
-                file = safe_open(path, "pt")
-            except SafetensorError as error:
-                raise ValueError(f"{path.name} cannot be read ({error})") from None
-            for key in file.keys():  # noqa: SIM118
-                self.files.setdefault(key, []).append(file)
-
-    def shape(self, key: str) -> list[int]:
-        shapes = [file.get_slice(key).get_shape() for file in self.files[key]]
-        return shapes[0] and [sum(shape[0] for shape in shapes), *shapes[0][1:]]
-
-    def read(self, key: str, rows: slice = slice(None)) -> Tensor:
-        """A copy: a mapped file cannot be deleted on Windows, and ours will be."""
-        if not self.shape(key):
-            return self.files[key][0].get_tensor(key).clone()
-        found, (start, stop, _) = [], rows.indices(self.shape(key)[0])
-        for file in self.files[key]:
-            piece = file.get_tensor(key)
-            if piece.dtype == FP8 and key + SCALE in self.files:
-                piece = from_fp8(piece, file.get_tensor(key + SCALE))
-            found.append(piece[max(start, 0) : max(stop, 0)].clone())
-            start, stop = start - len(piece), stop - len(piece)
-        return torch.cat(found)
 
 
 # A resumed run takes these from its settings; the rest of a group is the optimizer's own state.
@@ -240,65 +202,3 @@ def find_run(out_dir: str | Path) -> Path:
     if not (configs := list(Path("out").glob("*/config.json"))):
         raise UserError("there is no run under out/: train one, or name one with --out_dir")
     return max(configs, key=lambda path: path.stat().st_mtime_ns).parent
-
-
-def pack(value: Any, key: str, tensors: Tensors) -> Any:
-    """Any nest of containers as JSON, with its tensors moved into `tensors` under their paths."""
-    if isinstance(value, Tensor):
-        tensors[key] = scale.local(value)
-        return {"tensor": key}
-    if isinstance(value, dict):
-        items = [[k, pack(v, f"{key}/{k}", tensors)] for k, v in value.items()]
-        scales = [f"{k}{SCALE}" for k, v in value.items() if getattr(v, "dtype", None) == FP8]
-        return {"dict": [item for item in items if item[0] not in scales]}  # Pieces applies those
-    if isinstance(value, list | tuple):
-        items = [pack(v, f"{key}/{i}", tensors) for i, v in enumerate(value)]
-        return {"tuple": items} if isinstance(value, tuple) else items
-    if not isinstance(value, int | float | str | None):
-        raise UserError(f"cannot save the optimizer's {key}: keep tensors, numbers and text only")
-    return value
-
-
-def unpack(value: Any, read: Callable[[str], Tensor]) -> Any:
-    match value:
-        case {"tensor": key}:
-            return read(key)
-        case {"dict": items}:
-            return {k: unpack(v, read) for k, v in items}
-        case {"tuple": items}:
-            return tuple(unpack(items, read))
-    return [unpack(v, read) for v in value] if isinstance(value, list) else value
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=1) + "\n")
-
-
-def write_text(path: Path, text: str) -> None:
-    draft = path.with_suffix(".unfinished")
-    draft.write_text(text, encoding="utf-8")
-    flush(draft)
-    draft.replace(path)
-    flush(path.parent)
-
-
-def flush(path: Path) -> None:
-    """Make a file, or a folder's list of files, survive a power cut."""
-    with suppress(PermissionError):  # Windows cannot open a folder
-        handle = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)
-
-
-def json_hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
-
-
-def file_hash(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nanokimi.checkpoint import write_json, write_text
+from nanokimi.files import write_json, write_text
 
 Values = dict[str, Any]
 UNITS = {"val_loss": "nats a token", "val_bpb": "bits a byte"}

@@ -5,19 +5,14 @@ import math
 import os
 import platform
 import shutil
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from nanokimi.errors import UserError
+from nanokimi.errors import UserError, note
 
 GET_CUDA = "this torch is CPU-only; https://pytorch.org/get-started has the CUDA build's command"
-
-
-def note(message: str) -> None:
-    print(f"note: {message}", file=sys.stderr)
 
 
 def pick_device(name: str) -> torch.device:

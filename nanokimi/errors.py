@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tqdm import tqdm
+
 
 class UserError(Exception):
     """Bad input. The message names the cause and, where there is one, the remedy."""
@@ -16,6 +18,11 @@ class Diverged(UserError):
 
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM stopped a run after it was saved. The message says how to go on."""
+
+
+def note(message: str) -> None:
+    """Tell the user something that is no error, without tearing a progress bar."""
+    tqdm.write(f"note: {message}", file=sys.stderr)
 
 
 @contextmanager

@@ -18,9 +18,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from nanokimi import checkpoint, settings
-from nanokimi.checkpoint import Tensors
 from nanokimi.errors import UserError, plain_errors
 from nanokimi.export_tokenizer import Json, tokenizer_config, tokenizer_json
+from nanokimi.files import flush
+from nanokimi.packing import Tensors
 
 # K2 has DeepSeek-V3's architecture, so each of our weights has a name in DeepseekV3ForCausalLM.
 NAMES = {
@@ -139,7 +140,7 @@ def write_folder(folder: Path, files: dict[str, Json], weights: Tensors) -> None
             save_file(weights, draft / "model.safetensors", {"format": "pt"})
             shutil.copymode(draft / "config.json", draft / "model.safetensors")  # not private
             for path in draft.iterdir():
-                checkpoint.flush(path)
+                flush(path)
             if folder.exists():
                 folder.rmdir()  # fails unless it is empty
             draft.rename(folder)

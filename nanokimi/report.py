@@ -22,8 +22,9 @@ def print_header(run: Any, model: Any, optimizer: Any, data: Any) -> None:
     routed = sum(p.numel() for name, p in model.named_parameters() if ".experts." in name)
     active = total - routed + routed * cfg.experts_per_token // max(1, cfg.n_experts)
     split: dict[str, int] = {}
+    chosen = "Muon" if cfg.optimizer == "muon" else cfg.optimizer
     for group in optimizer.param_groups:
-        name = {True: "Muon", False: "AdamW", None: cfg.optimizer}[group.get("use_muon")]
+        name = chosen if group.get("use_muon", True) else "AdamW"
         split[name] = split.get(name, 0) + sum(p.numel() for p in group["params"])
     backend = "torch" if why_no_kernel(world.device) else world.backend
     precision = str(world.dtype).removeprefix("torch.")

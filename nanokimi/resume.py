@@ -15,6 +15,7 @@ MAY_CHANGE = """out_dir init_from overwrite dataset encoding text_field max_iter
     qk_clip balance_rate dropout schedule warmup_iters decay_fraction min_lr_fraction log_interval
     eval_interval eval_tokens checkpoint_interval sample_tokens quiet device dtype compile
     zero_stage master_weights first_moment second_moment offload activation_checkpointing
+    short_fraction short_factor
     """.split()  # noqa: SIM905
 NOT_IN_THE_WEIGHTS = ("block_size", "dropout", "embed_std")  # fine-tuning may change these
 
@@ -24,6 +25,11 @@ def inherited_settings(asked: dict[str, Any]) -> dict[str, Any]:
     init_from = asked.get("init_from", "scratch")
     if init_from == "resume":
         saved = saved_settings(checkpoint.find_run(asked.get("out_dir", "")))
+        if saved["optimizer"].endswith(".py") and "optimizer" not in asked:
+            raise UserError(  # a stranger's run could name any file
+                f"this run uses the plug-in {saved['optimizer']}, which is code: "
+                f"if you trust it, add --optimizer={saved['optimizer']}"
+            )
         return saved | {"out_dir": "", "overwrite": False, "quiet": False}
     if init_from == "scratch":
         return {}

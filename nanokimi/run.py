@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from nanokimi import checkpoint, report, resume
+from nanokimi import checkpoint, files, report, resume
 from nanokimi.checks import SHRINK
 from nanokimi.device import synchronize
 from nanokimi.errors import Diverged, Interrupted, UserError
@@ -120,9 +120,9 @@ class Run:
         settings = asdict(self.cfg) | {"out_dir": str(self.dir)}
         if self.resuming:  # keep where its weights first came from
             settings["init_from"] = resume.saved_settings(self.dir)["init_from"]
-        checkpoint.write_json(self.dir / "config.json", settings)
+        files.write_json(self.dir / "config.json", settings)
         text = "".join(json.dumps(line) + "\n" for line in self.lines)
-        checkpoint.write_text(self.dir / "metrics.jsonl", text)
+        files.write_text(self.dir / "metrics.jsonl", text)
         return settings
 
     def is_due(self, step: int, interval: int) -> bool:
@@ -200,7 +200,7 @@ class Run:
         held = map(self.world.held, self.model.parameters())
         if self.world.any(not all(weights.isfinite().all() for weights in held)):
             raise self.diverged("the weights are not finite")
-        self.world.first(lambda: checkpoint.flush(self.dir / "metrics.jsonl"))
+        self.world.first(lambda: files.flush(self.dir / "metrics.jsonl"))
         meta = dict(step=self.step, **self.state, settings=self.settings)
         meta |= dict(model=asdict(self.model.config), tokenizer=self.data.tokenizer.to_dict())
         meta |= dict(data=self.data.fingerprint, scaler=self.world.scaler.state_dict())
@@ -220,7 +220,8 @@ class Run:
         program = ["nanokimi", "train"] if launched else ["python", script]
         if launch.under_torchrun():
             program = [*launch.torchrun_command(), *(["-m", *program] if launched else [script])]
-        return shlex.join([*program, "--init_from=resume", f"--out_dir={self.dir}"])
+        plugin = [f"--optimizer={self.cfg.optimizer}"] if self.cfg.optimizer.endswith(".py") else []
+        return shlex.join([*program, "--init_from=resume", f"--out_dir={self.dir}", *plugin])
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:

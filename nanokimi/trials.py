@@ -17,9 +17,9 @@ import torch
 from tqdm import tqdm
 
 from nanokimi import _HERE, _ROOT
-from nanokimi.checkpoint import file_hash, json_hash, write_json
 from nanokimi.device import device_name, pick_device
 from nanokimi.errors import Diverged
+from nanokimi.files import file_hash, json_hash, write_json
 from nanokimi.plugins import plugin_file
 from nanokimi.report import read_metrics
 

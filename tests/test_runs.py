@@ -236,6 +236,17 @@ def test_fine_tuning_starts_from_the_weights_and_the_tokenizer(tiny, tmp_path, m
     assert contents(base.out_dir) == before
 
 
+def test_a_runs_folder_alone_never_makes_a_plug_in_run(tiny, monkeypatch):
+    cfg = tiny(optimizer="config/optimizers/lion.py")
+    stop_at(monkeypatch, 2)
+    with pytest.raises(Interrupted, match="--optimizer=config/optimizers/lion.py"):
+        train(cfg)
+    with pytest.raises(UserError, match="if you trust it"):
+        from_flags(init_from="resume", out_dir=cfg.out_dir)
+    named = from_flags(init_from="resume", out_dir=cfg.out_dir, optimizer=cfg.optimizer)
+    assert train(named)["step"] == 6
+
+
 def test_any_damage_is_named(tiny):
     cfg = tiny()
     train(cfg)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import sample
 from data import load_dataset
 from data.batches import train_batch, val_windows
+from model import Kimi
 from nanokimi import checkpoint, device
 from nanokimi.errors import Diverged, UserError
 from nanokimi.report import read_metrics
@@ -64,8 +65,21 @@ def test_evaluating_and_logging_more_often_changes_no_weight(tiny):
     torch.testing.assert_close(weights(rarely), weights(often), rtol=0, atol=0)
 
 
+def test_short_steps_come_first_and_keep_the_number_of_tokens(tiny, monkeypatch):
+    shapes, forward = [], Kimi.forward
+
+    def watched(model, x, y):
+        if model.training:
+            shapes.append(tuple(x.shape))
+        return forward(model, x, y)
+
+    monkeypatch.setattr(Kimi, "forward", watched)
+    train(tiny(max_iters=5, short_fraction=0.4, short_factor=2))
+    assert shapes == [(8, 8)] * 2 + [(4, 16)] * 3
+
+
 def test_accumulation_is_the_same_step_as_a_larger_batch(tiny):
-    shared = dict(qk_clip=0.5, log_interval=1, max_iters=4)
+    shared = dict(qk_clip=0.5, log_interval=1, max_iters=4, short_fraction=0.5)
     whole = tiny("whole", batch_size=6, **shared)
     pieces = tiny("pieces", batch_size=2, gradient_accumulation_steps=3, **shared)
     train(whole), train(pieces)
@@ -141,6 +155,7 @@ def test_divergence_stops_and_keeps_the_last_good_checkpoint(tiny, rate):
         (dict(n_embd=2**20), "GB.*batch_size"),
         (dict(batch_size=10**10), "GB.*batch_size"),
         (dict(n_layer=10**9), "GB.*n_layer"),
+        (dict(short_fraction=0.5, short_factor=5), "must divide block_size=16; short_factor=4"),
         (dict(dropout=1.0), "dropout must be below 1"),
         (dict(batch_size=0), "batch_size must be above 0"),
         (dict(learning_rate=math.nan), "learning_rate must be"),

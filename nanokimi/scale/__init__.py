@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from nanokimi.backend import why_no_kernel
-from nanokimi.device import note, pick_device, pick_dtype
-from nanokimi.errors import UserError
+from nanokimi.device import pick_device, pick_dtype
+from nanokimi.errors import UserError, note
 from nanokimi.scale import blocks
 from nanokimi.scale.launch import one_voice, under_torchrun
 from nanokimi.scale.masters import MasterWeights
@@ -125,6 +125,11 @@ class World(Holder):
         for p in self.model.parameters():
             p.data = p.data.bfloat16()
         return optimizer
+
+    def seed_dropout(self, step: int) -> None:
+        seed = hash((self.cfg.seed, step, self.rank))
+        # torch.manual_seed also visits every other kind of device, for 3% of a small CPU step.
+        (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
 
     def autocast(self) -> torch.autocast:
         half = self.dtype != torch.float32
