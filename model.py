@@ -46,25 +46,7 @@ class ModelConfig:
         )
 
     def __post_init__(self) -> None:
-        if self.n_head < 1:
-            raise ValueError(f"n_head must be above 0, not {self.n_head}")
-        head_dim = self.head_dim or self.n_embd // self.n_head
-        if not self.head_dim and self.n_embd % (2 * self.n_head):
-            fit = max(4, head_dim // 2 * 2) * self.n_head
-            raise ValueError(
-                f"n_embd={self.n_embd} does not split into n_head={self.n_head} heads of even "
-                f"width; n_embd={fit} would, or set head_dim"
-            )
-        if head_dim % 2 or self.rope_dim % 2 or head_dim <= max(2, self.rope_dim):
-            raise ValueError(
-                f"head_dim={head_dim} and rope_dim={self.rope_dim} must be even, and head_dim "
-                "above both 2 and rope_dim; head_dim=32 and rope_dim=16 would do"
-            )
-        if self.n_experts and not 1 <= self.experts_per_token <= self.n_experts:
-            raise ValueError(
-                f"experts_per_token={self.experts_per_token} must be from 1 to "
-                f"n_experts={self.n_experts}"
-            )
+        check_sizes(self)
 
 
 class RMSNorm(nn.Module):
@@ -120,9 +102,8 @@ class LatentAttention(nn.Module):
         C, H, D = config.n_embd, config.n_head, config.head_dim
         self.n_head, self.head_dim, self.kv_rank = H, D, config.kv_rank
         self.content_dim = D - config.rope_dim
-        self.q_down = nn.Sequential()
-        if config.q_rank:
-            self.q_down.extend([nn.Linear(C, config.q_rank, bias=False), RMSNorm(config.q_rank)])
+        self.q_down = nn.Linear(C, config.q_rank, bias=False) if config.q_rank else nn.Identity()
+        self.q_norm = RMSNorm(config.q_rank) if config.q_rank else nn.Identity()
         self.q_up = nn.Linear(config.q_rank or C, H * D, bias=False)
         self.kv_down = nn.Linear(C, config.kv_rank + config.rope_dim, bias=False)
         self.kv_norm = RMSNorm(config.kv_rank)
@@ -134,7 +115,7 @@ class LatentAttention(nn.Module):
     def forward(self, x: Tensor, turns: Tensor, cache: list[Tensor] | None = None) -> Tensor:
         B, T, _ = x.shape
         H, D = self.n_head, self.head_dim
-        q = rope(self.q_up(self.q_down(x)).view(B, T, H, D), turns)
+        q = rope(self.q_up(self.q_norm(self.q_down(x))).view(B, T, H, D), turns)
         latent, k_rope = self.kv_down(x).split([self.kv_rank, D - self.content_dim], -1)
         latent = self.kv_norm(latent)  # (B, T, kv_rank)
         k_rope = rope(k_rope[:, :, None], turns[..., self.content_dim // 2 :])  # one for all heads
@@ -189,26 +170,26 @@ class SwiGLU(nn.Module):
 class MoE(nn.Module):
     """Every token passes through the shared expert and through K routed ones."""
 
-    bias: Tensor
+    router_bias: Tensor
     load: Tensor
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        C, E, self.top_k = config.n_embd, config.n_experts, config.experts_per_token
+        C, E, self.K = config.n_embd, config.n_experts, config.experts_per_token
         self.router = nn.Linear(C, E, bias=False)
         self.experts = SwiGLU(C, config.expert_dim, E)
         self.shared = SwiGLU(C, config.expert_dim)
-        self.register_buffer("bias", torch.zeros(E))  # moved by balance(), not by gradients
+        self.register_buffer("router_bias", torch.zeros(E))  # moved by balance(), not by gradients
         self.register_buffer("load", torch.zeros(E, dtype=torch.long), persistent=False)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both (N, K)."""
         with torch.autocast(x.device.type, enabled=False):
             scores = F.linear(x.float(), self.router.weight.float()).sigmoid()  # (N, E)
-        chosen = (scores.detach() + self.bias).topk(self.top_k).indices
+        chosen = (scores.detach() + self.router_bias).topk(self.K).indices
         weights = scores.gather(1, chosen)  # the bias picks, but does not weigh
-        if self.top_k > 1:  # a lone weight would always be 1, and the router would never learn
-            weights = weights * (self.top_k**0.5 / (weights.sum(1, keepdim=True) + 1e-20))
+        if self.K > 1:  # a lone weight would always be 1, and the router would never learn
+            weights = weights * (self.K**0.5 / (weights.sum(1, keepdim=True) + 1e-20))
         return chosen, weights
 
     def forward(self, x: Tensor) -> Tensor:
@@ -221,10 +202,15 @@ class MoE(nn.Module):
         if self.training:
             self.load += counts
         order = chosen.argsort(stable=True)  # line the N * K visits up by expert
-        token = order // self.top_k
+        token = order // self.K
         y = self.run_experts(x.index_select(0, token), counts)  # (N * K, C)
         y = y * weights.index_select(0, order)[:, None]
-        return self.shared(x).float().index_add(0, token, y).to(x.dtype).view(shape)
+        return self.shared(x).to(y.dtype).index_add(0, token, y).to(x.dtype).view(shape)
+
+    def balance(self, rate: float) -> None:
+        """Nudge the bias of idle experts up and of busy ones down. No auxiliary loss needed."""
+        nudge = (self.load.sum() - self.load * len(self.load)).sign().float()
+        self.router_bias += rate * (nudge - nudge.mean())
 
     @torch.compiler.disable  # the sizes change at every step: the one place that reads the GPU
     def run_experts(self, x: Tensor, counts: Tensor) -> Tensor:
@@ -234,6 +220,8 @@ class MoE(nn.Module):
         jobs = zip(x.split(sizes), sizes, *self.experts.weights())
         return torch.cat([swiglu(tokens, *weights) for tokens, size, *weights in jobs if size])
 
+    # A first reading can skip the rest of this class: it is about GPUs and half precision.
+
     def run_padded(self, x: Tensor, counts: Tensor, room: int) -> Tensor:
         """The same result. A GPU does better with one batched product, padded with zeros."""
         gaps = torch.arange(len(counts), device=x.device) * room - (counts.cumsum(0) - counts)
@@ -242,17 +230,12 @@ class MoE(nn.Module):
         padded = x.new_zeros(len(counts) * room, x.size(1)).index_copy_(0, slots, x)
         return self.experts(padded.unflatten(0, (-1, room))).flatten(0, 1).index_select(0, slots)
 
-    def balance(self, rate: float) -> None:
-        """Nudge the bias of idle experts up and of busy ones down. No auxiliary loss needed."""
-        nudge = (self.load.sum() - self.load * len(self.load)).sign().float()
-        self.bias += rate * (nudge - nudge.mean())
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoE":
         """Keep the bias in fp32 under model.half(), which would round its nudges away."""
-        bias = self.bias
+        bias = self.router_bias
         super()._apply(fn, recurse)
-        if self.bias.dtype != bias.dtype:
-            self.bias = bias.to(self.bias.device)
+        if self.router_bias.dtype != bias.dtype:
+            self.router_bias = bias.to(self.router_bias.device)
         return self
 
 
@@ -291,7 +274,7 @@ class Kimi(nn.Module):
 
         A cache starts as one empty list a layer, takes a whole prompt, then a token at a time.
         """
-        past = cache[0][0].size(1) if cache and cache[0] else 0
+        past = cache[0][0].size(1) if cache and cache[0] else 0  # tokens already cached
         if past and idx.size(1) > 1:
             raise ValueError("a cache that holds tokens takes one more at a time")
         turns = rope_turns(torch.arange(past, past + idx.size(1), device=idx.device), self.config)
@@ -331,6 +314,8 @@ class Kimi(nn.Module):
     ) -> Iterator[int]:
         """Yield the tokens that follow a prompt. Call eval() first."""
         block_size, device = self.config.block_size, self.head.weight.device
+        if not isinstance(prompt, list) or not prompt:
+            raise ValueError("the prompt must be a list of at least one token id")
         context = prompt[-block_size:]
         cache: list[list[Tensor]] = []
         for _ in range(max_new_tokens):
@@ -354,3 +339,25 @@ def pick_token(logits: Tensor, temperature: float, top_k: int, top_p: float) -> 
     if top_p < 1:
         probs[probs.cumsum(0) - probs > top_p] = 0
     return int(ids[torch.multinomial(probs, 1)])
+
+
+def check_sizes(config: ModelConfig) -> None:
+    if config.n_head < 1 or config.n_embd < 2:
+        raise ValueError("n_head must be 1 or more, and n_embd 2 or more")
+    head_dim = config.head_dim or config.n_embd // config.n_head
+    if not config.head_dim and config.n_embd % (2 * config.n_head):
+        fit = max(4, head_dim // 2 * 2) * config.n_head
+        raise ValueError(
+            f"n_embd={config.n_embd} does not split into n_head={config.n_head} heads of even "
+            f"width; n_embd={fit} would, or set head_dim"
+        )
+    if head_dim % 2 or config.rope_dim % 2 or head_dim <= max(2, config.rope_dim):
+        raise ValueError(
+            f"head_dim={head_dim} and rope_dim={config.rope_dim} must be even, and head_dim "
+            "above both 2 and rope_dim; head_dim=32 and rope_dim=16 would do"
+        )
+    if config.n_experts and not 1 <= config.experts_per_token <= config.n_experts:
+        raise ValueError(
+            f"experts_per_token={config.experts_per_token} must be from 1 to "
+            f"n_experts={config.n_experts}"
+        )

@@ -52,7 +52,7 @@ class Settings(ModelConfig):
     nesterov: bool = True  # Muon looks one momentum step ahead
     ns_steps: int = 5  # Newton-Schulz iterations
     ns_coefficients: Literal["jordan", "polar_express"] = "jordan"  # their polynomial
-    backend: Literal["auto", "torch", "triton"] = "auto"  # who computes them
+    ns_backend: Literal["auto", "torch", "triton"] = "auto"  # who computes them
     beta1: float = 0.85  # AdamW's first moment
     beta2: float = 0.95  # AdamW's second moment
     grad_clip: float = 1.0  # largest gradient norm (0: off)
@@ -116,10 +116,11 @@ def build_optimizer(model: Kimi, cfg: Settings) -> torch.optim.Optimizer:
         momentum=cfg.momentum,
         nesterov=cfg.nesterov,
         ns_steps=cfg.ns_steps,
-        coefficients=cfg.ns_coefficients,
-        backend=cfg.backend,
+        ns_coefficients=cfg.ns_coefficients,
+        backend=cfg.ns_backend,
     )
-    optimizer = plugins.build(cfg, split_parameters(model), create)  # ours, or yours beside it
+    groups = split_parameters(model)  # the hidden matrices for Muon, the rest for AdamW
+    optimizer = plugins.build(cfg, groups, create)  # create(groups), unless you brought your own
     for group in optimizer.param_groups:
         group["peak_lr"] = group["lr"]
     return optimizer
@@ -127,12 +128,12 @@ def build_optimizer(model: Kimi, cfg: Settings) -> torch.optim.Optimizer:
 
 @torch.no_grad()
 def evaluate(
-    model: Kimi, data: Dataset, cfg: Settings, world: scale.World, max_tokens: int = 0
+    model: Kimi, data: Dataset, cfg: Settings, world: scale.World, context: int, max_tokens: int = 0
 ) -> dict[str, float]:
     """The validation loss, in nats a token and in bits a byte. Only the second compares
     runs with different tokenizers."""
     model.eval()
-    windows = val_windows(data.val, cfg.block_size, max_tokens)
+    windows = val_windows(data.val, context, max_tokens)
     nats = torch.zeros((), device=world.device)
     for x, y in world.micro_batches(windows, cfg.batch_size):
         with world.autocast():
@@ -144,15 +145,19 @@ def evaluate(
 
 
 def train(cfg: Settings) -> dict[str, Any]:
-    """Train, and return the last line of the run's metrics.jsonl."""
+    """Train, and return the last line of the run's metrics.jsonl.
+
+    `run` keeps the folder: the log and the checkpoints. `world` is the device or, under torchrun,
+    all of them. With one device, its place, adapt, as_one and sum change nothing.
+    """
     cfg = checks.checked(cfg)
-    world = scale.join(cfg)  # the device and the precision; under torchrun, the other ranks too
+    world = scale.join(cfg)
     run = Run(cfg, world)
     tokenizer = Tokenizer.from_dict(run.source.tokenizer) if run.source else cfg.tokenizer
     data = load_dataset(cfg.dataset, tokenizer, cfg.vocab_size, cfg.encoding, cfg.text_field)
     checks.check_fit(cfg, data, world)
 
-    model = world.place(build_model(cfg, data.tokenizer.vocab_size))  # whole, or this rank's shard
+    model = world.place(build_model(cfg, data.tokenizer.vocab_size))
     optimizer = world.adapt(build_optimizer(model, cfg))
     scaler = world.scaler  # keeps fp16's small gradients from vanishing; otherwise does nothing
     if cfg.compile:
@@ -163,10 +168,12 @@ def train(cfg: Settings) -> dict[str, Any]:
         for step in range(run.step + 1, cfg.max_iters + 1):
             # The rate, the batch and dropout depend on the seed and the step alone,
             # so resuming and comparing come for free.
+            factor = lr_factor(step, cfg)
             for group in optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * lr_factor(step, cfg)
+                group["lr"] = group["peak_lr"] * factor
             cut = cfg.short_factor if step <= cfg.short_fraction * cfg.max_iters else 1
-            batch = train_batch(data.train, cfg.block_size // cut, sequences * cut, cfg.seed, step)
+            context = cfg.block_size // cut
+            batch = train_batch(data.train, context, sequences * cut, cfg.seed, step)
             world.seed_dropout(step)
 
             loss = torch.zeros((), device=world.device)
@@ -185,14 +192,14 @@ def train(cfg: Settings) -> dict[str, Any]:
                 seen = model.after_step(cfg.qk_clip, cfg.balance_rate)  # QK-Clip, expert balancing
 
             # Values stay on the device until a line is written: reading one stalls a GPU.
-            lr = cfg.learning_rate * lr_factor(step, cfg)
+            lr = cfg.learning_rate * factor
             metrics = dict(loss=world.sum(loss), lr=lr, grad_norm=grad_norm, **seen)
             if run.is_due(step, cfg.eval_interval):
                 with run.off_the_clock():
-                    metrics |= evaluate(model, data, cfg, world, cfg.eval_tokens)
+                    metrics |= evaluate(model, data, cfg, world, context, cfg.eval_tokens)
             run.record(step, metrics)  # logs and saves when due; stops on Ctrl-C or divergence
 
-        result = run.finish(evaluate(model, data, cfg, world))
+        result = run.finish(evaluate(model, data, cfg, world, cfg.block_size))
 
     if cfg.sample_tokens and run.speaks:
         sample(SampleSettings(str(run.dir), max_new_tokens=cfg.sample_tokens, device=cfg.device))

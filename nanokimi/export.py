@@ -31,8 +31,8 @@ NAMES = {
 }
 BLOCK_NAMES = {
     "attn_norm.weight": "input_layernorm.weight",
-    "attn.q_down.0.weight": "self_attn.q_a_proj.weight",
-    "attn.q_down.1.weight": "self_attn.q_a_layernorm.weight",
+    "attn.q_down.weight": "self_attn.q_a_proj.weight",
+    "attn.q_norm.weight": "self_attn.q_a_layernorm.weight",
     "attn.q_up.weight": "self_attn.q_b_proj.weight",
     "attn.kv_down.weight": "self_attn.kv_a_proj_with_mqa.weight",
     "attn.kv_norm.weight": "self_attn.kv_a_layernorm.weight",
@@ -40,7 +40,7 @@ BLOCK_NAMES = {
     "attn.out.weight": "self_attn.o_proj.weight",
     "mlp_norm.weight": "post_attention_layernorm.weight",
     "mlp.router.weight": "mlp.gate.weight",
-    "mlp.bias": "mlp.gate.e_score_correction_bias",
+    "mlp.router_bias": "mlp.gate.e_score_correction_bias",
     **{f"mlp.{w}": f"mlp.{w}_proj.weight" for w in ("gate", "up", "down")},
     **{f"mlp.shared.{w}": f"mlp.shared_experts.{w}_proj.weight" for w in ("gate", "up", "down")},
     **{f"mlp.experts.{w}": f"mlp.experts.E.{w}_proj.weight" for w in ("gate", "up", "down")},

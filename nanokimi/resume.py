@@ -11,11 +11,11 @@ from nanokimi.errors import UserError
 
 # Changing any other setting would make the saved state mean something else.
 MAY_CHANGE = """out_dir init_from overwrite dataset encoding text_field max_iters batch_size
-    gradient_accumulation_steps learning_rate adamw_learning_rate weight_decay backend grad_clip
+    gradient_accumulation_steps learning_rate adamw_learning_rate weight_decay grad_clip
     qk_clip balance_rate dropout schedule warmup_iters decay_fraction min_lr_fraction log_interval
     eval_interval eval_tokens checkpoint_interval sample_tokens quiet device dtype compile
     zero_stage master_weights first_moment second_moment offload activation_checkpointing
-    short_fraction short_factor
+    short_fraction short_factor ns_backend
     """.split()  # noqa: SIM905
 NOT_IN_THE_WEIGHTS = ("block_size", "dropout", "embed_std")  # fine-tuning may change these
 

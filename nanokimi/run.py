@@ -251,7 +251,9 @@ class Run:
                 raise UserError(f"out of memory on the {self.world.device}: {SHRINK}") from None
             if "compiler" in str(error).lower():
                 reason = str(error).strip().splitlines()[0]
-                raise UserError(f"{reason}\nUse --compile=false --backend=torch instead") from None
+                raise UserError(
+                    f"{reason}\nUse --compile=false --ns_backend=torch instead"
+                ) from None
             raise
 
 

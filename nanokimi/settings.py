@@ -27,6 +27,7 @@ FROM_NANOGPT = {
     "decay_lr": "min_lr_fraction=1 for a constant rate",
     "lr_decay_iters": "max_iters, over which the schedule is laid",
     "min_lr": "min_lr_fraction",
+    "backend": "chosen by itself; ns_backend picks the Newton-Schulz kernel",
     "bias": "nothing: the model has no biases",
     **dict.fromkeys(["wandb_log", "wandb_project", "wandb_run_name"], "the run's metrics.jsonl"),
 }

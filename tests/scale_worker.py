@@ -96,7 +96,7 @@ def observed(cfg):
     def build_model(*arguments):
         model = build(*arguments)
         for moe in model.moes:
-            moe.bias[0] = -10
+            moe.router_bias[0] = -10
         return model
 
     def newton_schulz(stack, *arguments):

@@ -44,11 +44,11 @@ def oracle(model):
     )  # fmt: skip
     renames = {
         "embed.": "embed_tokens.", "blocks.": "layers.", "attn_norm": "input_layernorm",
-        "mlp_norm": "post_attention_layernorm", "attn.": "self_attn.", "q_down.0": "q_a_proj",
-        "q_down.1": "q_a_layernorm", "q_up": "q_b_proj" if c.q_rank else "q_proj",
+        "mlp_norm": "post_attention_layernorm", "attn.": "self_attn.", "q_down": "q_a_proj",
+        "q_norm": "q_a_layernorm", "q_up": "q_b_proj" if c.q_rank else "q_proj",
         "kv_down": "kv_a_proj_with_mqa", "kv_norm": "kv_a_layernorm", "kv_up": "kv_b_proj",
-        ".out.": ".o_proj.", "shared": "shared_experts", "router": "gate",
-        "mlp.bias": "mlp.gate.e_score_correction_bias",
+        ".out.": ".o_proj.", "shared": "shared_experts", "router.": "gate.",
+        "mlp.router_bias": "mlp.gate.e_score_correction_bias",
     }  # fmt: skip
     ours = model.state_dict()
     theirs = {"lm_head.weight": ours.pop("head.weight")}
@@ -168,7 +168,7 @@ def test_evaluation_leaves_no_trace_and_statistics_start_afresh():
 
 def test_balancing_evens_a_skewed_router():
     model, idx = scrambled(n_layer=2), tokens(16)
-    model.moes[0].bias[:2] += 1
+    model.moes[0].router_bias[:2] += 1
     shares = []
     for _ in range(100):
         model(idx)
@@ -179,15 +179,17 @@ def test_balancing_evens_a_skewed_router():
 
 def test_the_bias_follows_the_centred_sign_rule_in_fp32():
     moe = MoE(ModelConfig(**SMALL | dict(n_experts=4)).resolved())
-    moe.bias += 1.0001
+    moe.router_bias += 1.0001
     moe.bfloat16().load.copy_(torch.tensor([9, 1, 1, 1]))
     moe.balance(1e-4)
-    assert (moe.bias - 1.0001).tolist() == pytest.approx([-1.5e-4, 5e-5, 5e-5, 5e-5], abs=2e-7)
+    assert (moe.router_bias - 1.0001).tolist() == pytest.approx(
+        [-1.5e-4, 5e-5, 5e-5, 5e-5], abs=2e-7
+    )
 
 
 def test_experts_compute_only_their_own_tokens_and_idle_ones_get_zero_gradients():
     moe = scrambled().moes[0]
-    moe.bias[5] = -10
+    moe.router_bias[5] = -10
     with FlopCounterMode(display=False) as counter:
         y = moe(torch.randn(2, 10, 32))
     assert counter.get_total_flops() == 2 * 20 * (32 * 6 + (2 + 1) * 3 * 32 * 16)
@@ -215,7 +217,7 @@ def test_compiling_breaks_only_at_the_experts_and_never_recompiles():
     torch.testing.assert_close(model(tokens(), tokens())[1], expected)
     for idle in range(3):
         for moe, expert in itertools.product(model.moes, range(6)):
-            moe.bias[expert] = -9.0 * (expert == idle)
+            moe.router_bias[expert] = -9.0 * (expert == idle)
         model(tokens().roll(idle), tokens())[1].backward()
         model.after_step(1.0, 0.01)
         graphs.append(backend.frame_count)

@@ -57,7 +57,9 @@ def test_polar_express_lifts_small_singular_values_further():
 
 
 @pytest.mark.parametrize("nesterov", [True, False])
-@pytest.mark.parametrize("scaling, theirs", [("adamw", "match_rms_adamw"), ("jordan", "original")])
+@pytest.mark.parametrize(
+    "scaling, theirs", [("adamw", "match_rms_adamw"), ("original", "original")]
+)
 @pytest.mark.parametrize("shape", [(16, 40), (40, 16)])
 def test_it_agrees_with_torchs_muon(shape, scaling, theirs, nesterov):
     start, grads = torch.randn(shape), torch.randn(4, *shape)
@@ -152,7 +154,7 @@ def test_gradients_and_momentum_are_never_overwritten(nesterov):
 @pytest.mark.parametrize(
     "bad",
     [dict(lr=-1), dict(momentum=1), dict(weight_decay=float("nan")), dict(ns_steps=0), dict(eps=0),
-     dict(backend="cuda"), dict(coefficients="x"), dict(scaling="x")],
+     dict(backend="cuda"), dict(ns_coefficients="x"), dict(scaling="x")],
 )  # fmt: skip
 def test_bad_arguments_are_named_in_defaults_and_in_groups(bad):
     p = nn.Parameter(torch.ones(2, 2))

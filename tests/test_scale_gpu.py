@@ -12,7 +12,7 @@ from train import build_model, build_optimizer, train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
-BASE = dict(device="cuda", backend="torch", n_embd=64, max_iters=4, learning_rate=0.01)
+BASE = dict(device="cuda", ns_backend="torch", n_embd=64, max_iters=4, learning_rate=0.01)
 BASE |= dict(gradient_accumulation_steps=2, batch_size=16, qk_clip=0.5, eval_interval=2)
 SMALL = dict(master_weights=True, first_moment="float8", second_moment="bfloat16")
 SMALL |= dict(offload="both", activation_checkpointing=True)
@@ -89,7 +89,7 @@ def test_every_stage_runs_in_little_memory_and_resumes_alone(tiny, as_rank, stag
 
 def test_fp16_and_the_automatic_back_end_run_sharded(tiny, as_rank):
     alone = tiny("alone", **BASE, dtype="float16")
-    ranked = tiny("ranked", **BASE | dict(backend="auto"), dtype="float16", zero_stage=3)
+    ranked = tiny("ranked", **BASE | dict(ns_backend="auto"), dtype="float16", zero_stage=3)
     assert as_rank(ranked)["val_loss"] == pytest.approx(train(alone)["val_loss"], abs=0.05)
 
 

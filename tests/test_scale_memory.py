@@ -115,7 +115,7 @@ def test_updates_too_small_for_bf16_add_up_in_the_masters(tiny, dtype):
         optimizer.zero_grad()
         assert step or ((gain == 1).all() and (world.held(gain) != 1).all())
     assert (gain != 1).any() and torch.equal(gain, world.held(gain).bfloat16())
-    assert model.moes[0].bias.dtype == torch.float32
+    assert model.moes[0].router_bias.dtype == torch.float32
 
 
 def test_master_weights_refuse_fp16(tiny):

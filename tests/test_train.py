@@ -132,7 +132,7 @@ def test_each_group_keeps_its_own_rate(tiny):
 def test_half_precision_trains_and_keeps_the_bias_in_fp32(tiny, dtype):
     half, full = tiny("half", dtype=dtype), tiny("full")
     assert 0 < abs(train(half)["val_loss"] - train(full)["val_loss"]) < 0.1
-    bias = weights(half)["blocks.1.mlp.bias"]
+    bias = weights(half)["blocks.1.mlp.router_bias"]
     assert bias.dtype == torch.float32 and bias.any()
 
 
@@ -161,7 +161,10 @@ def test_divergence_stops_and_keeps_the_last_good_checkpoint(tiny, rate):
         (dict(learning_rate=math.nan), "learning_rate must be"),
         (dict(device="tpu"), "device must be"),
         (dict(device="cuda:99"), "cuda:99 is not available"),
-        (dict(backend="triton"), "backend=triton cannot run: (it needs an NVIDIA|Triton is not)"),
+        (
+            dict(ns_backend="triton"),
+            "backend=triton cannot run: (it needs an NVIDIA|Triton is not)",
+        ),
     ],
     ids=str,
 )

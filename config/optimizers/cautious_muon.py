@@ -23,7 +23,7 @@ def create(
     nesterov: bool,
     ns_steps: int,
     ns_coefficients: str,
-    backend: str,
+    ns_backend: str,
 ) -> CautiousMuon:
-    iteration = dict(ns_steps=ns_steps, coefficients=ns_coefficients, backend=backend)
+    iteration = dict(ns_steps=ns_steps, ns_coefficients=ns_coefficients, backend=ns_backend)
     return CautiousMuon(params, lr, momentum, weight_decay, nesterov, **iteration)

@@ -33,11 +33,11 @@ def create(
     nesterov: bool,
     ns_steps: int,
     ns_coefficients: str,
-    backend: str,
+    ns_backend: str,
     beta2: float = 0.95,
 ) -> NorMuon:
     if not 0 <= beta2 < 1:
         raise ValueError("beta2 must be in [0, 1)")
-    iteration = dict(ns_steps=ns_steps, coefficients=ns_coefficients, backend=backend)
+    iteration = dict(ns_steps=ns_steps, ns_coefficients=ns_coefficients, backend=ns_backend)
     group = dict(params=params, beta2=beta2)
     return NorMuon([group], lr, momentum, weight_decay, nesterov, **iteration)

@@ -77,11 +77,11 @@ class World(Holder):
 
     def __init__(self, cfg: Any) -> None:
         super().__init__()
-        self.cfg, self.backend, self.device = cfg, cfg.backend, self.pick_device(cfg.device)
+        self.cfg, self.backend, self.device = cfg, cfg.ns_backend, self.pick_device(cfg.device)
         self.dtype = pick_dtype(cfg.dtype, self.device)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
-        if cfg.backend == "triton" and (reason := why_no_kernel(self.device)):
-            raise UserError(f"backend=triton cannot run: {reason}. Use backend=auto or torch")
+        if cfg.ns_backend == "triton" and (reason := why_no_kernel(self.device)):
+            raise UserError(f"ns_backend=triton cannot run: {reason}. Use auto or torch")
         if cfg.master_weights and self.dtype == torch.float16:
             raise UserError(
                 "master_weights keeps bf16 weights, which dtype=float16 cannot use: "
