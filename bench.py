@@ -113,15 +113,12 @@ def bench_optimizers(device: torch.device) -> list[Row]:
             jobs["Muon, torch back end"] = Muon(params, backend="torch").step
         jobs["plain Muon"] = partial(plain_muon_step, params, [torch.zeros_like(p) for p in params])
         jobs["fused AdamW"] = torch.optim.AdamW(params, fused=True).step
-        # torch's Muon is always bf16, which on many CPUs takes minutes for the larger model.
-        slow = device.type == "cpu"
-        if not slow:
-            jobs["torch.optim.Muon"] = torch.optim.Muon(params).step
+        # torch's Muon is always bf16, which takes many CPUs a minute a step on the larger model.
+        # There it is timed on one of the 24 matrices, a smallest one.
+        part = device.type == "cpu" and "GPT-2" in model
+        name = "torch.optim.Muon" + ", on 1 matrix of 24" * part
+        jobs[name] = torch.optim.Muon(params[1:2] if part else params).step
         times = seconds(jobs, device)
-        if slow:
-            smallest = min(params, key=Tensor.numel)
-            once = seconds({"": torch.optim.Muon([smallest]).step}, device, 0.05)[""]
-            times["torch.optim.Muon, at least"] = once * len(params)
         for name, took in times.items():
             row = {"model": model, "optimizer": name, "ms": took * 1e3}
             table.append(row | {"times ours": took / times["Muon"]})
@@ -198,6 +195,8 @@ def print_table(title: str, rows: list[Row]) -> None:
 
 def bench(cfg: BenchSettings) -> None:
     device = pick_device(cfg.device)
+    if cfg.json:
+        Path(cfg.json).parent.mkdir(parents=True, exist_ok=True)
     results: Row = {"device": device_name(device), "torch": torch.__version__}
     print(f"{results['device']}, torch {results['torch']}")
     # Training goes first, so that the peak memory is its own.

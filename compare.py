@@ -14,13 +14,13 @@ import math
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
-from itertools import product
+from itertools import combinations, product
 from pathlib import Path
 from statistics import mean, median, stdev
 from typing import Any
 
-from data import load_dataset
-from nanokimi import checks, compare_report, settings, stats
+from data import Dataset, load_dataset
+from nanokimi import checks, compare_report, plugins, scale, settings, stats
 from nanokimi.compare_report import spell
 from nanokimi.device import device_name, pick_device
 from nanokimi.errors import UserError, plain_errors
@@ -114,6 +114,7 @@ def train_longer(
 ) -> list[Values]:
     """Give the baseline longer schedules, each tuned anew, until it has caught up with all."""
     ladder, ahead = rows[:1], [row for row in rows if row["loss"] < rows[0]["loss"] < math.inf]
+    ahead = [row for row in ahead if row["verdict"] != "no clear difference"]
     for factor in LONGER:
         if any(row["loss"] < ladder[-1]["loss"] for row in ahead):
             steps = math.ceil(factor * baseline.cfg.max_iters)
@@ -137,25 +138,34 @@ def compare(arguments: list[str]) -> Values:
     cfgs = [arm.cfg for arm in arms]
     cfgs += [changed(a.cfg, {k: v}) for a in arms for k, values in a.sweeps.items() for v in values]
     for cfg in cfgs:  # fail now, and not after an hour
-        build_optimizer(build_model(checks.checked(cfg), vocab_size=2), cfg)
+        try_building(cfg)
     metric = "val_loss" if len(set(map(fingerprint, cfgs))) == 1 else "val_bpb"
     device = device_name(pick_device(cfgs[0].device))
     runs = Trials(Path(cfgs[0].out_dir or "out/compare").expanduser(), train, fingerprint, metric)
     print(f"comparing on {device}, in {runs.folder}")
     try:
         rows = contest(arms, options, runs)
+        for row in rows[1:]:
+            row |= stats.paired(row["losses"], rows[0]["losses"], rivals=len(rows) - 1)
         longer = train_longer(arms[0], rows, options, runs) if options.speedup else []
     except KeyboardInterrupt:
         raise KeyboardInterrupt("stopped. The same command continues from here") from None
-    for row in rows[1:]:
-        row |= stats.paired(row["losses"], rows[0]["losses"], rivals=len(rows) - 1)
     results = dict(arguments=arguments, device=device, metric=metric, arms=rows, longer=longer)
     return compare_report.write(results, runs.folder)
 
 
+def dataset(cfg: Settings) -> Dataset:
+    return load_dataset(cfg.dataset, cfg.tokenizer, cfg.vocab_size, cfg.encoding, cfg.text_field)
+
+
 def fingerprint(cfg: Settings) -> str:
-    data = load_dataset(cfg.dataset, cfg.tokenizer, cfg.vocab_size, cfg.encoding, cfg.text_field)
-    return data.fingerprint
+    return dataset(cfg).fingerprint
+
+
+def try_building(cfg: Settings) -> None:
+    cfg = checks.checked(cfg)
+    checks.check_fit(cfg, dataset(cfg), scale.World(cfg))
+    build_optimizer(build_model(cfg, vocab_size=2), cfg)
 
 
 def changed(cfg: Settings, point: Values) -> Settings:
@@ -206,6 +216,9 @@ def make_arms(options: argparse.Namespace, configs: list[str], flags: Values) ->
         arms.append(Arm(name, cfg))
     if len({(arm.cfg.dataset, arm.cfg.seed) for arm in arms}) > 1:
         raise UserError("the variants must share their dataset and seed, or the losses do not pair")
+    for a, b in combinations(arms, 2):
+        if a.cfg == b.cfg:
+            raise UserError(f"{a.name} and {b.name} have the same settings; flags override files")
     for name, value in own.items():
         for arm in takers(arms, name, value):
             arm.cfg = changed(arm.cfg, {name: value})
@@ -215,7 +228,7 @@ def make_arms(options: argparse.Namespace, configs: list[str], flags: Values) ->
 def add_sweep(arms: list[Arm], sweep: str) -> None:
     target, _, text = sweep.partition("=")
     owner, _, name = target.rpartition(":")
-    if not text or name in NOT_SWEPT:
+    if not text.strip(", ") or name in NOT_SWEPT:
         raise UserError(f"--sweep takes NAME=X,Y for any setting but {', '.join(NOT_SWEPT)}")
     if not (chosen := [arm for arm in arms if owner in ("", arm.name, *arm.name.split())]):
         raise UserError(f"--sweep {sweep}: the arms are {', '.join(arm.name for arm in arms)}")
@@ -230,10 +243,10 @@ def takers(arms: list[Arm], name: str, value: Any) -> list[Arm]:
 
     def takes(cfg: Settings) -> bool:
         try:
-            build_optimizer(build_model(checks.checked(cfg), vocab_size=2), cfg)
+            try_building(cfg)
         except UserError as error:
             return "unexpected keyword argument" not in str(error)
-        return True
+        return not plugins.ignores(cfg.optimizer, name)
 
     return [arm for arm in arms if takes(changed(arm.cfg, {name: value}))] or arms
 

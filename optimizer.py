@@ -8,7 +8,6 @@ This file stands alone: it needs torch, and nanokimi only for the Triton kernel.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice, repeat
 from typing import Any
 
 import torch
@@ -57,7 +56,8 @@ def newton_schulz(
     X = X.mT if tall else X  # so that X X^T is the smaller square
 
     table = COEFFICIENTS[coefficients]
-    triples = list(islice(chain(table, repeat(table[-1])), steps))
+    triples = [table[min(i, len(table) - 1)] for i in range(steps)]
+    # Two faster ways to the same result, both further down: the Gram form, and the kernel.
     iterate = gram_iteration if X.size(2) > 1.5 * X.size(1) else plain_iteration
     with torch.autocast(X.device.type, enabled=False):
         X = iterate(X, triples, pick_product(backend, X, lambda p: iterate(X, triples, p)))
@@ -101,11 +101,10 @@ class Muon(torch.optim.Optimizer):
         ns_coefficients: str = "jordan",
         scaling: str = "adamw",
     ) -> None:
-        defaults = dict(lr=lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov)
-        ns = dict(ns_steps=ns_steps, eps=eps, backend=backend, ns_coefficients=ns_coefficients)
-        super().__init__(
-            params, dict(defaults, **ns, scaling=scaling, use_muon=True, flatten=False)
-        )
+        defaults: Group = dict(lr=lr, momentum=momentum, weight_decay=weight_decay)
+        defaults |= dict(nesterov=nesterov, ns_steps=ns_steps, ns_coefficients=ns_coefficients)
+        defaults |= dict(eps=eps, backend=backend, scaling=scaling, use_muon=True, flatten=False)
+        super().__init__(params, defaults)
 
     def add_param_group(self, param_group: Group) -> None:
         if not param_group.get("use_muon", True):
@@ -152,9 +151,8 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_sqrt_(rms)
         torch._foreach_add_(rms, group["eps"])
         torch._foreach_mul_(params, 1 - lr * group["weight_decay"])
-        torch._foreach_addcdiv_(
-            params, means, rms, [-lr / (1 - beta1 ** s["step"]) for s in states]
-        )
+        rates = [-lr / (1 - beta1 ** state["step"]) for state in states]
+        torch._foreach_addcdiv_(params, means, rms, rates)
 
 
 def moments(states: list[dict], name: str, params: list[Tensor]) -> list[Tensor]:

@@ -5,8 +5,9 @@ python sample.py --out_dir=DIR --prompt="ROMEO:" --temperature=0.7
 """
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
+from pathlib import Path
 from typing import ClassVar, Literal
 
 import torch
@@ -23,7 +24,7 @@ from nanokimi.errors import UserError, plain_errors
 class SampleSettings:
     out_dir: str = ""  # the run's folder ("": the newest under out/)
     checkpoint: Literal["latest", "best"] = "latest"  # best: the lowest validation loss
-    prompt: str = ""  # the text to continue; --start works too
+    prompt: str = ""  # the text to continue, or FILE:path; --start works too
     max_new_tokens: int = 500  # fewer if the model ends its document
     num_samples: int = 1  # how many continuations
     temperature: float = 0.8  # below 1 is tamer; 0 always takes the likeliest token
@@ -63,6 +64,8 @@ def load(out_dir: str = "", which: str = "latest") -> tuple[Kimi, Tokenizer]:
 
 def sample(cfg: SampleSettings) -> None:
     check_ranges(cfg)
+    if cfg.prompt.startswith("FILE:"):  # as in nanoGPT
+        cfg = replace(cfg, prompt=Path(cfg.prompt[5:]).read_text("utf-8-sig", "replace"))
     model, tokenizer = load(cfg.out_dir, cfg.checkpoint)
     model.to(pick_device(cfg.device))
     torch.manual_seed(cfg.seed)

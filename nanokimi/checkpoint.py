@@ -166,18 +166,21 @@ def save(
         draft.rename(folder / f"step-{meta['step']:06d}")  # atomic: now it exists
         flush(folder)
 
-    def prune() -> None:
-        for step, path in steps(run).items():
-            if step not in (meta["step"], meta["best"]["step"]):
-                shutil.rmtree(path.rename(draft))  # never half of one under a whole one's name
-
     try:
         world.first(clear)
         world.first(partial(commit, world.each(write)))  # only once every rank has written
     except OSError as error:
         world.first(clear)
         raise UserError(f"could not save in {folder}: {error}. Earlier saves are whole") from None
-    world.first(prune)
+    world.first(partial(drop, run, keep=(meta["step"], meta["best"]["step"])))
+
+
+def drop(run: Path, keep: tuple[int, ...]) -> None:
+    draft = run / "checkpoints" / "unfinished"
+    shutil.rmtree(draft, ignore_errors=True)
+    for step, path in steps(run).items():
+        if step not in keep:
+            shutil.rmtree(path.rename(draft))  # never half of one under a whole one's name
 
 
 def steps(run: Path) -> dict[int, Path]:
@@ -186,10 +189,13 @@ def steps(run: Path) -> dict[int, Path]:
 
 
 def find(out_dir: str | Path, which: str = "latest") -> Checkpoint:
-    """A run's "latest" or "best" checkpoint. Without out_dir, the newest run's."""
+    """A run's "latest" or "best" checkpoint. Without out_dir, the newest run's.
+    A checkpoint's own folder gives that one."""
     run = find_run(out_dir)
+    if (run / "checkpoint.json").exists():
+        return Checkpoint(run)
     if not (saved := steps(run)):
-        raise UserError(f"{run} holds no checkpoint")
+        raise UserError(f"{run} holds no checkpoint" if run.exists() else f"there is no run {run}")
     latest = Checkpoint(saved[max(saved)])
     if which == "best" and latest.meta["best"]["step"] is not None:
         return Checkpoint(run / "checkpoints" / f"step-{latest.meta['best']['step']:06d}")

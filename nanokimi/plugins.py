@@ -14,7 +14,7 @@ from nanokimi import _ROOT
 from nanokimi.errors import UserError
 from nanokimi.settings import find_file
 
-OURS = ("muon", "adamw")
+MUONS_OWN = ("momentum", "nesterov", "ns_steps", "ns_coefficients", "ns_backend")
 UNFIT = {
     "lbfgs": "it must evaluate the loss many times in a step",
     "sparseadam": "it takes only sparse gradients",
@@ -48,12 +48,27 @@ def build(cfg: Any, groups: list[dict], create: Callable[..., Any]) -> torch.opt
     try:
         if path:
             return from_file(path, cfg, groups, create)
-        if cfg.optimizer.lower() in OURS:
-            return create(groups, cfg.optimizer.lower(), **cfg.optimizer_args)
+        if cfg.optimizer.lower() == "muon":
+            return create(groups, "muon", **cfg.optimizer_args)
+        if cfg.optimizer.lower() == "adamw":
+            return adamw(create, groups, **cfg.optimizer_args)
         return from_torch(cfg, groups)
     except Exception as error:  # a plug-in can raise anything
         kind = "" if isinstance(error, UserError | ValueError) else f"{type(error).__name__}: "
         raise UserError(f"optimizer={cfg.optimizer}: {kind}{error}") from None
+
+
+def adamw(create: Callable[..., Any], groups: list[dict], eps: float = 1e-8) -> Optimizer:
+    return create(groups, "adamw", adamw_eps=eps)
+
+
+def ignores(optimizer: str, setting: str) -> bool:
+    """Whether this is one of Muon's settings, and that optimizer has no use for it."""
+    if setting not in MUONS_OWN or optimizer.lower() == "muon":
+        return False
+    if path := plugin_file(optimizer):
+        return setting not in inspect.signature(read_plugin(path).create).parameters
+    return optimizer.lower() == "adamw" or setting not in shared_settings(torch_class(optimizer))
 
 
 def shipped() -> dict[str, Path]:
@@ -64,12 +79,17 @@ def plugin_file(name: str) -> Path | None:
     return find_file(name) if name.endswith(".py") else shipped().get(name.lower())
 
 
-def from_file(path: Path, cfg: Any, groups: list[dict], create: Callable[..., Any]) -> Any:
+def read_plugin(path: Path) -> Any:
     module = sys.modules["nanokimi_plugin"] = ModuleType("nanokimi_plugin")
     module.__file__ = str(path)
     exec(compile(path.read_bytes(), str(path), "exec"), vars(module))  # an import could be stale
     if not callable(getattr(module, "create", None)):
         raise UserError("the file must define create(params, lr, weight_decay, **args)")
+    return module
+
+
+def from_file(path: Path, cfg: Any, groups: list[dict], create: Callable[..., Any]) -> Any:
+    module = read_plugin(path)
     params: list = [p for group in groups if group["use_muon"] for p in group["params"]]
     rest = [group for group in groups if not group["use_muon"]]
     if getattr(module, "all_parameters", False):
@@ -84,15 +104,25 @@ def from_file(path: Path, cfg: Any, groups: list[dict], create: Callable[..., An
     return Joined(own, create(rest, "adamw")) if rest else own
 
 
-def from_torch(cfg: Any, groups: list[dict]) -> Optimizer:
-    name = cfg.optimizer.lower().removeprefix("torch.optim.")
+def torch_class(name: str) -> type:
+    name = name.lower().removeprefix("torch.optim.")
     classes = {key.lower(): x for key, x in vars(torch.optim).items() if isinstance(x, type)}
     if name in UNFIT:
         raise UserError(f"torch's class does not fit: {UNFIT[name]}")
     if name not in classes:
-        known = dict.fromkeys([*OURS, *shipped(), *sorted(set(classes) - set(UNFIT))])
+        known = dict.fromkeys(["muon", "adamw", *shipped(), *sorted(set(classes) - set(UNFIT))])
         raise UserError(f"unknown. Give a plug-in's FILE.py, or one of {', '.join(known)}")
-    groups = plain_groups(cfg, groups)
+    return classes[name]
+
+
+def shared_settings(cls: type) -> set[str]:
+    return {"momentum", "betas"} & set(inspect.signature(cls).parameters)
+
+
+def from_torch(cfg: Any, groups: list[dict]) -> Optimizer:
+    cls, groups = torch_class(cfg.optimizer), plain_groups(cfg, groups)
+    ours = {"momentum": cfg.momentum, "betas": (cfg.beta1, cfg.beta2)}
+    args = {name: ours[name] for name in shared_settings(cls)} | cfg.optimizer_args
     # Most of these classes add their decay to the gradient, where it means something else.
     decays = [group.get("weight_decay", cfg.weight_decay) for group in groups]
     groups = [group | {"weight_decay": 0.0} for group in groups]
@@ -102,7 +132,7 @@ def from_torch(cfg: Any, groups: list[dict]) -> Optimizer:
         for group, rate in zip(optimizer.param_groups, decays):
             torch._foreach_mul_(group["params"], 1 - group["lr"] * rate)
 
-    optimizer = classes[name](groups, lr=cfg.learning_rate, **cfg.optimizer_args)
+    optimizer = cls(groups, lr=cfg.learning_rate, **args)
     optimizer.register_step_pre_hook(decay)
     return optimizer
 

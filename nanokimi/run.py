@@ -3,7 +3,6 @@
 import json
 import math
 import shlex
-import shutil
 import signal
 import sys
 import threading
@@ -49,7 +48,9 @@ class Run:
         }
 
     def refuse_to_overwrite(self) -> None:
-        taken = any((self.dir / name).exists() for name in FILES)
+        taken = [name for name in FILES if (self.dir / name).exists()]
+        if taken and not resume.is_a_run(self.dir):
+            raise UserError(f"{self.dir} has a {taken[0]} that is not a run's: use another out_dir")
         if taken and not (self.resuming or self.cfg.overwrite):
             raise UserError(
                 f"{self.dir} already holds a run: continue it with --init_from=resume, "
@@ -86,8 +87,8 @@ class Run:
         except Timeout:
             raise UserError(f"another process is training in {self.dir}") from None
         self.refuse_to_overwrite()
-        if not self.resuming and (self.dir / "checkpoints").exists():
-            shutil.rmtree(self.dir / "checkpoints")
+        if not self.resuming:
+            checkpoint.drop(self.dir, keep=())
         return self.dir
 
     def find_folder(self) -> None:
@@ -189,7 +190,10 @@ class Run:
         if self.writes:
             with (self.dir / "metrics.jsonl").open("a", encoding="utf-8") as file:
                 file.write(json.dumps(line) + "\n")
-        self.progress.show(line)
+        try:
+            self.progress.show(line)
+        except OSError:  # the reader of our output is gone, as when Ctrl-C ends `train.py | tee`
+            self.stop_asked = True
         best = self.state["best"]["val_loss"]
         is_best = "val_loss" in line and (best is None or line["val_loss"] < best)
         if is_best:
@@ -236,7 +240,7 @@ class Run:
 
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
+                for number in stop_signals():
                     stack.callback(signal.signal, number, signal.signal(number, ask_to_stop))
             yield
         if self.stop_asked:  # too late to stop this run, but its caller may have more planned
@@ -255,6 +259,13 @@ class Run:
                     f"{reason}\nUse --compile=false --ns_backend=torch instead"
                 ) from None
             raise
+
+
+def stop_signals() -> list[signal.Signals]:
+    """With a closed terminal's, where there is one and nohup has not turned it off."""
+    hang_up = getattr(signal, "SIGHUP", None)
+    heeded = [hang_up] if hang_up and signal.getsignal(hang_up) != signal.SIG_IGN else []
+    return [signal.SIGINT, signal.SIGTERM, *heeded]
 
 
 def new_name() -> Path:

@@ -125,6 +125,28 @@ def test_a_speedup_beyond_the_longest_budget_is_only_a_bound(run, calls, capsys)
     assert "needs more than 4.00 times the steps" in capsys.readouterr().out
 
 
+def test_no_speedup_is_claimed_without_a_clear_difference(run, calls):
+    results = run("--speedup", "--optimizers=adamw,mine.py", "--optimizer_args.gain=0.001")
+    assert results["arms"][1]["difference"] < 0 and not results["longer"]
+
+
+def test_muons_settings_are_swept_only_where_they_count(run, calls):
+    run("--optimizers=adamw,muon,normuon,mine.py,sgd,adam", "--sweep", "momentum=0.11", "--seeds=1")
+    assert {cfg.optimizer for cfg in calls if cfg.momentum == 0.11} == {"muon", "normuon", "sgd"}
+
+
+def test_hopeless_comparisons_are_refused_before_any_run(run, calls):
+    Path("dense.py").write_text("n_experts = 0"), Path("moe.py").write_text("n_experts = 8")
+    for words, message in [
+        (["--variants=dense.py,moe.py", "--n_experts=2"], "dense and moe have the same settings"),
+        (["--n_embd=1048576"], "GB"),
+        (["--sweep", "weight_decay= "], "NAME=X,Y"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            run(*words)
+    assert not calls
+
+
 def test_only_what_has_changed_is_run_again(run, calls, text, tmp_path, monkeypatch):
     def rerun(*words):
         calls.clear()

@@ -108,6 +108,14 @@ def test_generating_past_the_context_agrees_with_and_without_the_cache(block_siz
     assert cached == uncached and len(cached) == 60 and len(start) == prompt
 
 
+def test_a_full_context_goes_on_from_its_newer_half():
+    model, start = scrambled().eval(), tokens(1, 24)[0].tolist()
+    first, *rest = model.generate(start, 8, 0)
+    assert rest == list(model.generate([*start[-12:], first], 7, 0))
+    with pytest.raises(ValueError, match="list of at least one"):
+        next(model.generate(tokens(), 1))
+
+
 def naive_largest_logits(q, k):
     scores = q @ k.mT / q.size(-1) ** 0.5
     return scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf).amax((0, 2, 3))

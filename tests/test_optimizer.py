@@ -234,6 +234,30 @@ def test_anyones_model_is_split_by_structure():
     assert only == {"multihead.weight": "muon"}
 
 
+def test_heads_norms_and_bare_embeddings_stay_out_of_muon():
+    def muons(model):
+        return {name for name, route in routes(model).items() if route == "muon"}
+
+    model = nn.Module()
+    model.position_embeddings = nn.Parameter(torch.ones(1, 5, 4))
+    model.token, model.norm = nn.Parameter(torch.ones(1, 4)), nn.LayerNorm((5, 4))
+    model.lm_head, model.mix = nn.Sequential(nn.Linear(4, 7)), nn.Linear(4, 4)
+    assert muons(model) == {"mix.weight"}
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+    assert muons(encoder) == {name for name, p in encoder.named_parameters() if p.ndim == 2}
+
+
+def test_misuse_is_explained():
+    model = nn.Linear(2, 2).half()
+    with pytest.raises(ValueError, match="not parameters"):
+        create_optimizer(model.parameters())
+    with pytest.raises(ValueError, match="learning_rate, not lr"):
+        create_optimizer(model, lr=1)
+    model.weight.grad = torch.ones_like(model.weight)
+    with pytest.raises(ValueError, match="fp16"):
+        create_optimizer(model).step()
+
+
 def test_ready_made_groups_are_used_and_left_unchanged():
     groups = [dict(params=[nn.Parameter(torch.ones(2, 2))], lr=0.5)]
     (group,) = create_optimizer(groups, "adamw", betas=(0.5, 0.6)).param_groups

@@ -188,7 +188,9 @@ def descend(cfg):
 
 
 def test_a_torch_class_gets_decoupled_decay(tiny):
-    same = dict(weight_decay=0.5, learning_rate=0.01, beta1=0.9, beta2=0.999)
+    same = dict(
+        weight_decay=0.5, learning_rate=0.01, beta1=0.6, beta2=0.7, optimizer_args={"eps": 0.1}
+    )
     ours = descend(tiny(optimizer="AdamW", **same))
     for name in ("adam", "torch.optim.AdamW"):
         torch.testing.assert_close(descend(tiny(optimizer=name, **same)), ours)

@@ -22,7 +22,7 @@ import sample
 from nanokimi import checkpoint, report, settings
 from nanokimi.errors import Interrupted, UserError
 from nanokimi.resume import inherited_settings
-from nanokimi.run import Run
+from nanokimi.run import Run, stop_signals
 from train import Settings, train
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -57,7 +57,9 @@ def stop_at(monkeypatch, step, number=signal.SIGINT):
     monkeypatch.setattr(Run, "record", signalled)
 
 
-@pytest.mark.parametrize("number, dtype", [(signal.SIGINT, "auto"), (signal.SIGTERM, "float16")])
+@pytest.mark.parametrize(
+    "number, dtype", [(signal.SIGINT, "auto"), (stop_signals()[-1], "float16")]
+)
 def test_a_stopped_run_resumes_bit_for_bit(tiny, monkeypatch, number, dtype):
     shared = dict(max_iters=9, dropout=0.2, log_interval=2, eval_interval=3, dtype=dtype)
     straight, stopped = tiny("straight", **shared), tiny("stopped", **shared)
@@ -70,14 +72,14 @@ def test_a_stopped_run_resumes_bit_for_bit(tiny, monkeypatch, number, dtype):
 
 
 @posix
-def test_ctrl_c_prints_a_command_that_resumes(text, tmp_path):
+def test_sigterm_prints_a_command_that_resumes(text, tmp_path):
     arguments = flags(**TINY | dict(dataset=text, max_iters=10**6, quiet=False))
     process = subprocess.Popen(
         [sys.executable, ROOT / "train.py", *arguments],
         cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True,
     )  # fmt: skip
     next(line for line in process.stdout if line.startswith("step 1:"))
-    process.send_signal(signal.SIGINT)
+    process.send_signal(signal.SIGTERM)
     error = process.communicate(timeout=60)[1]
     assert process.returncode == 130 and "Traceback" not in error
     (run,) = (tmp_path / "out").iterdir()
@@ -154,7 +156,32 @@ def test_the_latest_and_the_best_are_kept(tiny, monkeypatch):
     cfg = tiny(eval_interval=1, checkpoint_interval=1)
     train(cfg)
     assert sorted(checkpoint.steps(Path(cfg.out_dir))) == [2, 6]
-    assert checkpoint.find(cfg.out_dir, "best").step == 2
+    best = checkpoint.find(cfg.out_dir, "best")
+    assert best.step == checkpoint.find(best.path).step == 2
+    sampled = []
+    monkeypatch.setattr(sample, "write_sample", lambda model, *_: sampled.append(model))
+    sample.sample(sample.SampleSettings(cfg.out_dir, checkpoint="best", device="cpu"))
+    torch.testing.assert_close(sampled[0].state_dict(), best.weights())
+
+
+def test_another_programs_folder_is_left_alone(tiny, tmp_path):
+    (tmp_path / "run" / "checkpoints").mkdir(parents=True)
+    (tmp_path / "run" / "checkpoints" / "mine.pt").write_text("precious")
+    (tmp_path / "run" / "config.json").write_text('{"theirs": 1}')
+    before = contents(tmp_path / "run")
+    for changes in ({}, dict(overwrite=True), dict(init_from="resume")):
+        with pytest.raises(UserError, match="not a run's|no run to resume"):
+            train(tiny(**changes))
+    assert contents(tmp_path / "run") == before
+
+
+def test_a_closed_pipe_saves_the_run(tiny, monkeypatch):
+    def closed(*_):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(report.Progress, "show", closed)
+    with pytest.raises(Interrupted, match="saved step 2"):
+        train(tiny())
 
 
 def test_nothing_is_overwritten_unless_asked_for(tiny):

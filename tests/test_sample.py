@@ -29,7 +29,7 @@ def test_only_text_goes_to_standard_output_under_any_locale(tiny, tmp_path):
     assert cfg.out_dir in done.stderr
 
 
-def test_odd_requests_give_text_and_the_seed_decides_it(run, capsys):
+def test_odd_requests_give_text_and_the_seed_decides_it(run, capsys, tmp_path):
     def text(**changes):
         sample.sample(SampleSettings(out_dir=run, max_new_tokens=40, device="cpu", **changes))
         return capsys.readouterr().out
@@ -37,6 +37,8 @@ def test_odd_requests_give_text_and_the_seed_decides_it(run, capsys):
     assert text() == text(top_k=10**9) != text(seed=1)
     assert text(temperature=0) == text(temperature=1e-30) == text(top_k=1) == text(top_p=1e-9)
     assert len(text(prompt="12 " * 50)) == 150 + 40 + 1
+    (tmp_path / "prompt.txt").write_bytes(b"\xef\xbb\xbf1 is\r\n")
+    assert text(prompt=f"FILE:{tmp_path / 'prompt.txt'}") == text(prompt="1 is\n")
     assert text(num_samples=3).count("-----\n") == 2
     with pytest.raises(UserError, match="é"):
         text(prompt="1é")

@@ -17,7 +17,8 @@ from model import Kimi
 from nanokimi import checkpoint, device
 from nanokimi.errors import Diverged, UserError
 from nanokimi.report import read_metrics
-from train import Settings, lr_factor, train
+from optimizer import create_optimizer
+from train import Settings, build_model, lr_factor, train
 
 
 def weights(cfg):
@@ -41,7 +42,9 @@ def test_it_learns_and_reports(tiny, capsys):
     out = capsys.readouterr().out
     for word in ["cpu", "float32", "torch back end", "active", "Muon on", "AdamW on", "tokens/s"]:
         assert word in out
-    assert "\r" not in out
+    assert "\r" not in out and len(out.split("loss.png\n")[1].strip()) >= 15  # the sample
+    total = sum(p.numel() for p in sample.load(cfg.out_dir)[0].parameters())
+    assert f"{total:,} parameters, {total - (4 - 2) * 3 * 32 * 16:,} active" in out
 
 
 def test_the_last_evaluation_covers_the_whole_split(tiny):
@@ -63,6 +66,60 @@ def test_evaluating_and_logging_more_often_changes_no_weight(tiny):
     often = tiny("often", eval_interval=1, log_interval=1, checkpoint_interval=1, **shared)
     train(rarely), train(often)
     torch.testing.assert_close(weights(rarely), weights(often), rtol=0, atol=0)
+
+
+def test_the_loop_is_the_one_that_a_reader_would_write(tiny):
+    muon = dict(momentum=0.6, nesterov=False, ns_steps=3, ns_coefficients="polar_express")
+    cfg = tiny(
+        max_iters=3, warmup_iters=2, schedule="linear", min_lr_fraction=0.0, learning_rate=0.05,
+        adamw_learning_rate=0.0, weight_decay=0.4, beta1=0.5, beta2=0.7, grad_clip=0.3,
+        qk_clip=0.4, balance_rate=0.1, **muon,
+    )  # fmt: skip
+    train(cfg)
+    data = load_dataset(cfg.dataset, "char")
+    model = build_model(cfg, data.tokenizer.vocab_size)
+    optimizer = create_optimizer(model, weight_decay=0.4, betas=(0.5, 0.7), **muon)
+    for step, lr in [(1, 0.025), (2, 0.05), (3, 0.05)]:
+        rows = torch.from_numpy(train_batch(data.train, 16, 4, cfg.seed, step))
+        model(rows[:, :-1], rows[:, 1:])[1].backward()
+        assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3) > 0.3
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step(), optimizer.zero_grad()
+        assert model.after_step(0.4, 0.1)["max_logit"] > 0.4
+    torch.testing.assert_close(weights(cfg), model.state_dict())
+
+
+def test_dropout_and_the_evaluations_size_take_effect(tiny):
+    plain, dropped, brief = (
+        tiny(name, eval_interval=3, **changes)
+        for name, changes in [("a", {}), ("b", dict(dropout=0.3)), ("c", dict(eval_tokens=16))]
+    )
+    assert train(plain)["val_loss"] == train(brief)["val_loss"] != train(dropped)["val_loss"]
+    assert lines(plain)[1]["val_loss"] != lines(brief)[1]["val_loss"]
+
+
+def test_the_clock_stops_for_evaluating_and_saving(tiny, monkeypatch):
+    now, forward, save = [0.0], Kimi.forward, checkpoint.save
+
+    def ticking(work, seconds):
+        return lambda *args: now.insert(0, now[0] + seconds) or work(*args)
+
+    monkeypatch.setattr("nanokimi.run.time.perf_counter", lambda: now[0])
+    monkeypatch.setattr(Kimi, "forward", ticking(forward, 1))
+    monkeypatch.setattr(checkpoint, "save", ticking(save, 100))
+    assert train(tiny(eval_interval=2, checkpoint_interval=1))["train_seconds"] == 6
+
+
+def test_a_compiled_run_loads_without_compiling(tiny, monkeypatch):
+    graphs, real = [], torch.compile
+    keep = lambda graph, inputs: graphs.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", lambda f: real(f, backend=keep))
+    torch.compiler.reset()
+    compiled, eager = (tiny(str(c), compile=c, n_layer=1, max_iters=2) for c in (True, False))
+    train(compiled), train(eager)
+    torch.testing.assert_close(sample.load(compiled.out_dir)[0].state_dict(), weights(eager))
+    assert graphs
 
 
 def test_short_steps_come_first_and_keep_the_number_of_tokens(tiny, monkeypatch):
@@ -132,6 +189,7 @@ def test_each_group_keeps_its_own_rate(tiny):
 def test_half_precision_trains_and_keeps_the_bias_in_fp32(tiny, dtype):
     half, full = tiny("half", dtype=dtype), tiny("full")
     assert 0 < abs(train(half)["val_loss"] - train(full)["val_loss"]) < 0.1
+    assert lines(half)[0]["grad_norm"] == pytest.approx(lines(full)[0]["grad_norm"], rel=0.05)
     bias = weights(half)["blocks.1.mlp.router_bias"]
     assert bias.dtype == torch.float32 and bias.any()
 
@@ -163,7 +221,7 @@ def test_divergence_stops_and_keeps_the_last_good_checkpoint(tiny, rate):
         (dict(device="cuda:99"), "cuda:99 is not available"),
         (
             dict(ns_backend="triton"),
-            "backend=triton cannot run: (it needs an NVIDIA|Triton is not)",
+            "triton cannot run: (it needs an NVIDIA|Triton is not)",
         ),
     ],
     ids=str,
