@@ -69,12 +69,14 @@ def plain_muon_step(params: list[Any], momenta: list[Tensor]) -> None:
 
 def bench_newton_schulz(device: torch.device) -> list[Row]:
     shapes = [(64, 48, 96), (4, 384, 384), (2, 384, 1536)]
-    n, dtype = 1024, torch.float32
+    squares, dtype = [(8, 256, 256), (2, 512, 512), (1, 1024, 1024)], torch.float32
     if device.type == "cuda":
         shapes += [(8, 1024, 1024), (8, 1024, 4096), (2, 2048, 8192), (1, 4096, 4096)]
-        n, dtype = 8192, torch.float16
-    A = torch.randn(n, n, device=device, dtype=dtype)
-    peak = 2 * n**3 / seconds({"": lambda: A @ A}, device)[""]
+        squares, dtype = [(1, 4096, 4096), (1, 8192, 8192)], torch.float16
+    peak = 0.0
+    for A in (torch.randn(shape, device=device, dtype=dtype) for shape in squares):
+        took = seconds({"": partial(torch.bmm, A, A)}, device)[""]
+        peak = max(peak, 2 * A.numel() * A.size(1) / took)
     table = []
     for count, rows, cols in shapes:
         # Singular values from 1 to 1e-4, like a gradient's. Gaussian matrices hide rounding.
@@ -114,10 +116,10 @@ def bench_optimizers(device: torch.device) -> list[Row]:
         jobs["plain Muon"] = partial(plain_muon_step, params, [torch.zeros_like(p) for p in params])
         jobs["fused AdamW"] = torch.optim.AdamW(params, fused=True).step
         # torch's Muon is always bf16, which takes many CPUs a minute a step on the larger model.
-        # There it is timed on one of the 24 matrices, a smallest one.
+        # There it is timed on three of the smallest matrices alone.
         part = device.type == "cpu" and "GPT-2" in model
-        name = "torch.optim.Muon" + ", on 1 matrix of 24" * part
-        jobs[name] = torch.optim.Muon(params[1:2] if part else params).step
+        name = "torch.optim.Muon" + ", on 3 matrices of 24" * part
+        jobs[name] = torch.optim.Muon(params[1:12:4] if part else params).step
         times = seconds(jobs, device)
         for name, took in times.items():
             row = {"model": model, "optimizer": name, "ms": took * 1e3}

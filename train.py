@@ -202,7 +202,8 @@ def train(cfg: Settings) -> dict[str, Any]:
         result = run.finish(evaluate(model, data, cfg, world, cfg.block_size))
 
     if cfg.sample_tokens and run.speaks:
-        sample(SampleSettings(str(run.dir), max_new_tokens=cfg.sample_tokens, device=cfg.device))
+        tame = SampleSettings(str(run.dir), temperature=0.7, top_k=20, device=cfg.device)
+        sample(replace(tame, max_new_tokens=cfg.sample_tokens))
     return result
 
 

@@ -126,7 +126,7 @@ def test_a_speedup_beyond_the_longest_budget_is_only_a_bound(run, calls, capsys)
 
 
 def test_no_speedup_is_claimed_without_a_clear_difference(run, calls):
-    results = run("--speedup", "--optimizers=adamw,mine.py", "--optimizer_args.gain=0.001")
+    results = run("--speedup", "--optimizers=adamw,mine.py", "--optimizer_args.gain=0.0015")
     assert results["arms"][1]["difference"] < 0 and not results["longer"]
 
 

@@ -167,7 +167,7 @@ def test_only_a_new_or_empty_folder_is_written(run, tmp_path, monkeypatch):
     for to in ("../empty", "../file", "../file/under", run, ".", ""):
         with pytest.raises(UserError, match="--to"):
             export(ExportSettings(run, to=to))
-    with pytest.raises(UserError, match="holds no checkpoint"):
+    with pytest.raises(UserError, match="there is no run nowhere"):
         export(ExportSettings("nowhere", to="hf"))
     assert before == {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
 

@@ -64,7 +64,7 @@ def test_installed_it_works_in_an_unrelated_folder(wheel, tmp_path, text):
         return done.stdout
 
     command = shutil.which("nanokimi", path=site / "bin")
-    run(command, "train", "config/shakespeare_quick.py", *flags(**TINY, dataset=text))
+    run(command, "train", "config/shakespeare_quick.py", *flags(**TINY, dataset=text, rope_dim=4))
     assert len(run(command, "sample", "--prompt=12", "--max_new_tokens=9")) == 2 + 9 + 1
     program = "from nanokimi import Kimi, Muon; import inspect; print(inspect.getfile(Muon))"
     assert run(sys.executable, "-c", program).startswith(str(site))
