@@ -15,7 +15,7 @@ n_experts = 4
 experts_per_token = 2
 expert_dim = 48
 
-max_iters = 235
+max_iters = 270
 batch_size = 28
 learning_rate = 0.03
 adamw_learning_rate = 0.035

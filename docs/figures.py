@@ -31,6 +31,7 @@ TOUR: dict[str, Any] = dict(
     tokenizer="byte", block_size=64, batch_size=16, seed=1337,
     n_layer=2, n_head=2, n_embd=64, head_dim=32, rope_dim=16, kv_rank=32, q_rank=0, mlp_dim=128,
     n_dense_layers=1, n_experts=8, experts_per_token=2, expert_dim=32, dropout=0.0, embed_std=0.3,
+    rope_theta=10000.0, beta1=0.9, beta2=0.95,
     optimizer="muon", learning_rate=0.02, adamw_learning_rate=0.0, weight_decay=0.05,
     momentum=0.85, ns_steps=5, ns_coefficients="jordan", qk_clip=100.0, balance_rate=0.003,
     schedule="wsd", warmup_iters=20, decay_fraction=0.2, min_lr_fraction=0.0,
