@@ -129,10 +129,16 @@ def rename(weights: Tensors, model: Json) -> Tensors:
 
 
 def write_folder(folder: Path, files: dict[str, Json], weights: Tensors) -> None:
-    """Whole or not at all: fill a draft beside the folder, then rename it."""
+    """Write a draft and then move it into place, so that a failure leaves no file behind."""
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".unfinished-", dir=folder.parent) as scratch:
+        exists = folder.exists()
+        if exists and (held := os.listdir(folder)):
+            raise UserError(
+                f"{folder} holds {min(held)}, and export replaces nothing: choose another --to"
+            )
+        home = folder if exists else folder.parent
+        home.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".unfinished-", dir=home) as scratch:
             draft = Path(scratch, "draft")
             draft.mkdir()
             for name, value in files.items():
@@ -141,21 +147,19 @@ def write_folder(folder: Path, files: dict[str, Json], weights: Tensors) -> None
             shutil.copymode(draft / "config.json", draft / "model.safetensors")  # not private
             for path in draft.iterdir():
                 flush(path)
-            if folder.exists():
-                folder.rmdir()  # fails unless it is empty
-            draft.rename(folder)
+            if exists:  # keep that very folder: it may be private, a mount or the current one
+                for name in ("model.safetensors", *files):
+                    (draft / name).rename(folder / name)
+            else:
+                draft.rename(folder)
     except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"could not write {folder}: {error}. Make room there, or choose another --to"
-        ) from None
+        raise UserError(f"could not write {folder}: {error}. Choose another --to") from None
 
 
 def export(cfg: ExportSettings) -> None:
     if not cfg.to:
         raise UserError("name the folder to write, as in --to=my-model")
     folder = Path(os.path.realpath(os.path.expanduser(cfg.to)))
-    if folder.exists() and (folder.is_file() or folder == Path.cwd() or any(folder.iterdir())):
-        raise UserError(f"{folder} is in use, and export replaces nothing: choose another --to")
     saved = checkpoint.find(cfg.out_dir, cfg.checkpoint)
     with saved.reading():
         weights = rename(saved.weights(), saved.model_config)

@@ -159,29 +159,47 @@ def test_best_and_latest(run, tmp_path):
 def test_only_a_new_or_empty_folder_is_written(run, tmp_path, monkeypatch):
     for name in ("empty", "here"):
         (tmp_path / name).mkdir()
+    (tmp_path / "here/.hidden").write_text("mine")
     (tmp_path / "file").write_text("mine")
     monkeypatch.chdir(tmp_path / "here")
     export(ExportSettings(run, to="../empty"))
     before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
     assert tmp_path / "empty/model.safetensors" in before
-    for to in ("../empty", "../file", "../file/under", run, ".", ""):
+    for to in ("../empty", "../file", "../file/under", run, ""):
         with pytest.raises(UserError, match="--to"):
             export(ExportSettings(run, to=to))
+    with pytest.raises(UserError, match=r"holds \.hidden"):
+        export(ExportSettings(run, to="."))
     with pytest.raises(UserError, match="there is no run nowhere"):
         export(ExportSettings("nowhere", to="hf"))
     assert before == {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
 
 
+@pytest.mark.parametrize("to", ["private", "."])
+def test_an_empty_folder_is_filled_and_not_replaced(to, run, tmp_path, monkeypatch):
+    folder = tmp_path / "private"
+    folder.mkdir(mode=0o700)
+    before = folder.stat()
+    monkeypatch.chdir(folder if to == "." else tmp_path)
+    export(ExportSettings(run, to=to))
+    assert (folder.stat().st_mode, folder.stat().st_ino) == (before.st_mode, before.st_ino)
+    names = {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
+    assert {path.name for path in folder.iterdir()} == names
+
+
+@pytest.mark.parametrize("to", ["new", "empty"])
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space"), KeyboardInterrupt()])
-def test_a_failed_export_leaves_nothing(error, run, tmp_path, monkeypatch):
+def test_a_failed_export_leaves_nothing(error, to, run, tmp_path, monkeypatch):
     def fail(weights, path, metadata):
         path.write_bytes(b"half")
         raise error
 
+    (tmp_path / "empty").mkdir()
+    before = set(tmp_path.rglob("*"))
     monkeypatch.setattr(module, "save_file", fail)
     with pytest.raises(UserError if isinstance(error, OSError) else KeyboardInterrupt):
-        export(ExportSettings(run, to=str(tmp_path / "hf")))
-    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+        export(ExportSettings(run, to=str(tmp_path / to)))
+    assert set(tmp_path.rglob("*")) == before
 
 
 def test_a_weight_that_deepseek_lacks_is_refused(run, tmp_path):
