@@ -96,6 +96,14 @@ def bench_newton_schulz(device: torch.device) -> list[Row]:
     return table
 
 
+def emulates_bf16() -> bool:
+    A = torch.randn(256, 256)
+    times = seconds(
+        {str(X.dtype): partial(torch.mm, X, X) for X in (A, A.bfloat16())}, A.device, 0.05
+    )
+    return times["torch.bfloat16"] > 4 * times["torch.float32"]
+
+
 def bench_optimizers(device: torch.device) -> list[Row]:
     def gpt2(width: int) -> list[tuple[int, int]]:
         return [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)] * 6
@@ -115,9 +123,9 @@ def bench_optimizers(device: torch.device) -> list[Row]:
             jobs["Muon, torch back end"] = Muon(params, backend="torch").step
         jobs["plain Muon"] = partial(plain_muon_step, params, [torch.zeros_like(p) for p in params])
         jobs["fused AdamW"] = torch.optim.AdamW(params, fused=True).step
-        # torch's Muon is always bf16, which takes many CPUs a minute a step on the larger model.
-        # There it is timed on three of the smallest matrices alone.
-        part = device.type == "cpu" and "GPT-2" in model
+        # torch's Muon is always bf16. A CPU that emulates it can take a minute a step on the
+        # larger model, so there it is timed on three of the smallest matrices alone.
+        part = "GPT-2" in model and device.type == "cpu" and emulates_bf16()
         name = "torch.optim.Muon" + ", on 3 matrices of 24" * part
         jobs[name] = torch.optim.Muon(params[1:12:4] if part else params).step
         times = seconds(jobs, device)
