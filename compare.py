@@ -19,7 +19,7 @@ from pathlib import Path
 from statistics import mean, median, stdev
 from typing import Any
 
-from data import Dataset, load_dataset
+from data import dataset_for
 from nanokimi import checks, compare_report, plugins, scale, settings, stats
 from nanokimi.compare_report import spell
 from nanokimi.device import device_name, pick_device
@@ -154,17 +154,13 @@ def compare(arguments: list[str]) -> Values:
     return compare_report.write(results, runs.folder)
 
 
-def dataset(cfg: Settings) -> Dataset:
-    return load_dataset(cfg.dataset, cfg.tokenizer, cfg.vocab_size, cfg.encoding, cfg.text_field)
-
-
 def fingerprint(cfg: Settings) -> str:
-    return dataset(cfg).fingerprint
+    return dataset_for(cfg).fingerprint
 
 
 def try_building(cfg: Settings) -> None:
     cfg = checks.checked(cfg)
-    checks.check_fit(cfg, dataset(cfg), scale.World(cfg))
+    checks.check_fit(cfg, dataset_for(cfg), scale.World(cfg))
     build_optimizer(build_model(cfg, vocab_size=2), cfg)
 
 
@@ -245,7 +241,7 @@ def takers(arms: list[Arm], name: str, value: Any) -> list[Arm]:
         try:
             try_building(cfg)
         except UserError as error:
-            return "unexpected keyword argument" not in str(error)
+            return plugins.UNEXPECTED not in str(error)
         return not plugins.ignores(cfg.optimizer, name)
 
     return [arm for arm in arms if takes(changed(arm.cfg, {name: value}))] or arms

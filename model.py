@@ -74,24 +74,6 @@ def rope(x: Tensor, turns: Tensor) -> Tensor:
     return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
 
 
-@torch.no_grad()
-def largest_logits(q: Tensor, k: Tensor, rows: int = 64) -> Tensor:
-    """Each head's largest attention logit, (H,), which the fused attention kernel never shows.
-
-    A band of queries at a time, against the keys it can see, so the T x T scores never exist.
-    """
-    _, _, T, D = q.shape
-    q, k = q.contiguous(), k.contiguous()
-    future = q.new_full((rows, rows), -torch.inf).triu(1)
-    peaks = []
-    for start in range(0, T, rows):
-        n = min(rows, T - start)
-        scores = q[:, :, start : start + n] @ k[:, :, : start + n].mT  # (B, H, n, start + n)
-        scores[..., start:] += future[:n, :n]
-        peaks.append(scores.amax((2, 3)))
-    return torch.cat(peaks).amax(0).float() * D**-0.5
-
-
 class LatentAttention(nn.Module):
     """MLA: all heads unpack their keys and values from one small latent for each token."""
 
@@ -129,7 +111,7 @@ class LatentAttention(nn.Module):
         k = torch.cat([k_content, k_rope.expand(-1, -1, H, -1)], -1)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
         y = F.scaled_dot_product_attention(q, k, v, is_causal=T > 1)
-        if self.training and cache is None:
+        if self.training and cache is None:  # for QK-Clip
             self.max_logit.clamp_(min=largest_logits(q, k))
         return self.out(y.transpose(1, 2).flatten(2))
 
@@ -214,21 +196,12 @@ class MoE(nn.Module):
 
     @torch.compiler.disable  # the sizes change at every step: the one place that reads the GPU
     def run_experts(self, x: Tensor, counts: Tensor) -> Tensor:
+        """x holds expert 0's tokens, then expert 1's, and so on."""
         sizes = counts.tolist()
         if x.is_cuda and max(sizes) * len(sizes) <= 3 * len(x):
-            return self.run_padded(x, counts, room=(max(sizes) // 64 + 1) * 64)
+            return run_padded(self.experts, x, counts, room=(max(sizes) // 64 + 1) * 64)
         jobs = zip(x.split(sizes), sizes, *self.experts.weights())
         return torch.cat([swiglu(tokens, *weights) for tokens, size, *weights in jobs if size])
-
-    # A first reading can skip the rest of this class: it is about GPUs and half precision.
-
-    def run_padded(self, x: Tensor, counts: Tensor, room: int) -> Tensor:
-        """The same result. A GPU does better with one batched product, padded with zeros."""
-        gaps = torch.arange(len(counts), device=x.device) * room - (counts.cumsum(0) - counts)
-        slots = torch.arange(len(x), device=x.device)
-        slots += gaps.repeat_interleave(counts, output_size=len(x))
-        padded = x.new_zeros(len(counts) * room, x.size(1)).index_copy_(0, slots, x)
-        return self.experts(padded.unflatten(0, (-1, room))).flatten(0, 1).index_select(0, slots)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoE":
         """Keep the bias in fp32 under model.half(), which would round its nudges away."""
@@ -339,6 +312,36 @@ def pick_token(logits: Tensor, temperature: float, top_k: int, top_p: float) -> 
     if top_p < 1:
         probs[probs.cumsum(0) - probs > top_p] = 0
     return int(ids[torch.multinomial(probs, 1)])
+
+
+# That is the whole model. The rest makes it faster, or checks sizes.
+
+
+@torch.no_grad()
+def largest_logits(q: Tensor, k: Tensor, rows: int = 64) -> Tensor:
+    """Each head's largest attention logit, (H,), which the fused attention kernel never shows.
+
+    A band of queries at a time, against the keys it can see, so the T x T scores never exist.
+    """
+    _, _, T, D = q.shape
+    q, k = q.contiguous(), k.contiguous()
+    future = q.new_full((rows, rows), -torch.inf).triu(1)
+    peaks = []
+    for start in range(0, T, rows):
+        n = min(rows, T - start)
+        scores = q[:, :, start : start + n] @ k[:, :, : start + n].mT  # (B, H, n, start + n)
+        scores[..., start:] += future[:n, :n]
+        peaks.append(scores.amax((2, 3)))
+    return torch.cat(peaks).amax(0).float() * D**-0.5
+
+
+def run_padded(experts: SwiGLU, x: Tensor, counts: Tensor, room: int) -> Tensor:
+    """All experts in one batched product, which a GPU prefers. Zeros fill each one's room."""
+    gaps = torch.arange(len(counts), device=x.device) * room - (counts.cumsum(0) - counts)
+    slots = torch.arange(len(x), device=x.device)
+    slots += gaps.repeat_interleave(counts, output_size=len(x))
+    padded = x.new_zeros(len(counts) * room, x.size(1)).index_copy_(0, slots, x)
+    return experts(padded.unflatten(0, (-1, room))).flatten(0, 1).index_select(0, slots)
 
 
 def check_sizes(config: ModelConfig) -> None:

@@ -138,7 +138,6 @@ class Muon(torch.optim.Optimizer):
         return newton_schulz(stack, *settings)
 
     def adamw_update(self, group: Group, params: list, grads: list, states: list[dict]) -> None:
-        require(params[0].dtype != torch.float16, "AdamW underflows in fp16: use MasterWeights")
         (beta1, beta2), lr = group["betas"], float(group["lr"])
         for state in states:
             state["step"] = state.get("step", 0) + 1
@@ -205,20 +204,6 @@ def split_parameters(
     return sorted(groups.values(), key=lambda group: not group["use_muon"])
 
 
-def outer_parameters(model: nn.Module) -> set[Tensor]:
-    """Those of the embeddings, the norms and the head, in anyone's model."""
-    tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-    norms = [m for m in model.modules() if isinstance(m, nn.LayerNorm | nn.RMSNorm)]
-    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
-    names = {"head", "lm_head", "classifier", "score"}
-    heads = [m for name, m in linears.items() if names & set(name.split("."))]
-    if linears and not heads:  # then it is the last linear layer, unless that lies inside a block
-        name, last = list(linears.items())[-1]
-        heads = [] if any(part.isdigit() for part in name.split(".")[:-1]) else [last]
-    bare = {p for name, p in model.named_parameters() if "embed" in name.rpartition(".")[2]}
-    return bare | {p for m in tables + norms + heads for p in m.parameters()}
-
-
 def create_optimizer(
     model: nn.Module | Iterable[Group],
     optimizer: str = "muon",
@@ -248,7 +233,7 @@ def create_optimizer(
     return Muon(groups, lr=learning_rate, weight_decay=weight_decay, **muon_args)
 
 
-# That is the whole method. The rest makes it faster, or checks arguments.
+# That is the whole method. The rest makes it faster, fits it to any model, or checks arguments.
 
 # The (a, b, c) of each step. The last triple repeats.
 COEFFICIENTS: dict[str, Triples] = {
@@ -306,6 +291,8 @@ def batches(group: Group) -> Iterator[list[Tensor]]:
     for p in group["params"]:
         if p.grad is not None and p.numel():
             require(not p.grad.is_sparse, "sparse gradients are not supported")
+            fits = group["use_muon"] or p.dtype != torch.float16
+            require(fits, "AdamW underflows in fp16: use MasterWeights")
             alike[p.device, p.dtype, group["use_muon"] and matrix_shape(p, group)].append(p)
     for params in alike.values():
         room = 2**25 if params[0].is_cuda else 2**20  # elements: fill a GPU, fit a CPU's cache
@@ -317,6 +304,20 @@ def batches(group: Group) -> Iterator[list[Tensor]]:
             batch.append(p)
             size += p.numel()
         yield batch
+
+
+def outer_parameters(model: nn.Module) -> set[Tensor]:
+    """Those of the embeddings, the norms and the head, in anyone's model."""
+    tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    norms = [m for m in model.modules() if isinstance(m, nn.LayerNorm | nn.RMSNorm)]
+    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+    names = {"head", "lm_head", "classifier", "score"}
+    heads = [m for name, m in linears.items() if names & set(name.split("."))]
+    if linears and not heads:  # then it is the last linear layer, unless that lies inside a block
+        name, last = list(linears.items())[-1]
+        heads = [] if any(part.isdigit() for part in name.split(".")[:-1]) else [last]
+    bare = {p for name, p in model.named_parameters() if "embed" in name.rpartition(".")[2]}
+    return bare | {p for m in tables + norms + heads for p in m.parameters()}
 
 
 def lowered(words: Iterable[str]) -> list[str]:

@@ -8,19 +8,18 @@ python train.py --init_from=resume                continue the newest run
 
 import math
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
 
-from data import Dataset, Tokenizer, load_dataset
+from data import Dataset, dataset_for
 from data.batches import train_batch, val_windows
 from model import Kimi, ModelConfig
 from nanokimi import checks, plugins, scale, settings
 from nanokimi.errors import plain_errors
 from nanokimi.resume import inherited_settings
 from nanokimi.run import Run
-from optimizer import create_optimizer, split_parameters
+from optimizer import create_optimizer
 from sample import SampleSettings, sample
 
 
@@ -100,15 +99,22 @@ def lr_factor(step: int, cfg: Settings) -> float:
     return cfg.min_lr_fraction + (1 - cfg.min_lr_fraction) * left
 
 
+def context_length(step: int, cfg: Settings) -> int:
+    """Attention is cheaper on short sequences, so a run with a long context may start on them."""
+    short = step <= cfg.short_fraction * cfg.max_iters
+    return cfg.block_size // cfg.short_factor if short else cfg.block_size
+
+
 def build_model(cfg: Settings, vocab_size: int) -> Kimi:
     shape = {f.name: getattr(cfg, f.name) for f in fields(ModelConfig)}
     torch.manual_seed(cfg.seed)
-    return Kimi(replace(ModelConfig(**shape), vocab_size=vocab_size))
+    return Kimi(ModelConfig(**shape | {"vocab_size": vocab_size}))
 
 
 def build_optimizer(model: Kimi, cfg: Settings) -> torch.optim.Optimizer:
-    create = partial(
-        create_optimizer,
+    ours = create_optimizer(
+        model,  # Muon takes its hidden matrices, and AdamW the rest
+        "adamw" if cfg.optimizer.lower() == "adamw" else "muon",
         learning_rate=cfg.learning_rate,
         adamw_learning_rate=cfg.adamw_learning_rate or None,
         weight_decay=cfg.weight_decay,
@@ -119,8 +125,7 @@ def build_optimizer(model: Kimi, cfg: Settings) -> torch.optim.Optimizer:
         ns_coefficients=cfg.ns_coefficients,
         backend=cfg.ns_backend,
     )
-    groups = split_parameters(model)  # the hidden matrices for Muon, the rest for AdamW
-    optimizer = plugins.build(cfg, groups, create)  # create(groups), unless you brought your own
+    optimizer = plugins.customize(ours, cfg)  # if you brought your own, it takes over here
     for group in optimizer.param_groups:
         group["peak_lr"] = group["lr"]
     return optimizer
@@ -128,14 +133,13 @@ def build_optimizer(model: Kimi, cfg: Settings) -> torch.optim.Optimizer:
 
 @torch.no_grad()
 def evaluate(
-    model: Kimi, data: Dataset, cfg: Settings, world: scale.World, context: int, max_tokens: int = 0
+    model: Kimi, data: Dataset, world: scale.World, context: int, max_tokens: int = 0
 ) -> dict[str, float]:
-    """The validation loss, in nats a token and in bits a byte. Only the second compares
-    runs with different tokenizers."""
+    """The validation loss in nats a token, and in bits a byte, which compares across tokenizers."""
     model.eval()
-    windows = val_windows(data.val, context, max_tokens)
+    windows = val_windows(data.val, context, max_tokens)  # the last one is padded with -1
     nats = torch.zeros((), device=world.device)
-    for x, y in world.micro_batches(windows, cfg.batch_size):
+    for x, y in world.micro_batches(windows):
         with world.autocast():
             nats += model(x, y)[1] * (y >= 0).sum()
     model.train()
@@ -145,61 +149,52 @@ def evaluate(
 
 
 def train(cfg: Settings) -> dict[str, Any]:
-    """Train, and return the last line of the run's metrics.jsonl.
-
-    `run` keeps the folder: the log and the checkpoints. `world` is the device or, under torchrun,
-    all of them. With one device, its place, adapt, as_one and sum change nothing.
-    """
+    """Train, and return the last line of the run's metrics.jsonl."""
     cfg = checks.checked(cfg)
+    # The device or, under torchrun, all of them. On one, each method does just what it is named
+    # for: place is model.to(device), backward is loss.backward(), adapt and sum change nothing.
     world = scale.join(cfg)
-    run = Run(cfg, world)
-    tokenizer = Tokenizer.from_dict(run.source.tokenizer) if run.source else cfg.tokenizer
-    data = load_dataset(cfg.dataset, tokenizer, cfg.vocab_size, cfg.encoding, cfg.text_field)
+    run = Run(cfg, world)  # the folder, with the log and the checkpoints
+    data = dataset_for(cfg, run.vocabulary)
     checks.check_fit(cfg, data, world)
 
     model = world.place(build_model(cfg, data.tokenizer.vocab_size))
     optimizer = world.adapt(build_optimizer(model, cfg))
-    scaler = world.scaler  # keeps fp16's small gradients from vanishing; otherwise does nothing
     if cfg.compile:
         model.compile()
-    sequences = cfg.batch_size * cfg.gradient_accumulation_steps
+    tokens_per_step = cfg.gradient_accumulation_steps * cfg.batch_size * cfg.block_size
 
     with run.open(model, optimizer, data):  # restores a checkpoint, if there is one to restore
         for step in range(run.step + 1, cfg.max_iters + 1):
             # The rate, the batch and dropout depend on the seed and the step alone,
             # so resuming and comparing come for free.
-            factor = lr_factor(step, cfg)
+            factor, context = lr_factor(step, cfg), context_length(step, cfg)
             for group in optimizer.param_groups:
                 group["lr"] = group["peak_lr"] * factor
-            cut = cfg.short_factor if step <= cfg.short_fraction * cfg.max_iters else 1
-            context = cfg.block_size // cut
-            batch = train_batch(data.train, context, sequences * cut, cfg.seed, step)
+            batch = train_batch(data.train, context, tokens_per_step // context, cfg.seed, step)
             world.seed_dropout(step)
 
             loss = torch.zeros((), device=world.device)
-            for x, y in world.micro_batches(batch, cfg.batch_size * cut):
+            for x, y in world.micro_batches(batch):  # gradient accumulation
                 with world.autocast():
                     share = model(x, y)[1] * (len(x) / len(batch))
-                scaler.scale(share * world.size).backward()  # ranks average their gradients
+                world.backward(share)
                 loss += share.detach()
 
-            scaler.unscale_(optimizer)
-            grad_norm = world.clip_grad_norm(model, cfg.grad_clip or math.inf)
-            scaler.step(optimizer)
-            scaler.update()
+            grad_norm = world.clip_grad_norm(model, cfg.grad_clip)
+            optimizer.step()
             optimizer.zero_grad()
-            with world.as_one():
-                seen = model.after_step(cfg.qk_clip, cfg.balance_rate)  # QK-Clip, expert balancing
+            seen = model.after_step(cfg.qk_clip, cfg.balance_rate)  # QK-Clip and expert balancing
 
             # Values stay on the device until a line is written: reading one stalls a GPU.
             lr = cfg.learning_rate * factor
             metrics = dict(loss=world.sum(loss), lr=lr, grad_norm=grad_norm, **seen)
             if run.is_due(step, cfg.eval_interval):
                 with run.off_the_clock():
-                    metrics |= evaluate(model, data, cfg, world, context, cfg.eval_tokens)
+                    metrics |= evaluate(model, data, world, context, cfg.eval_tokens)
             run.record(step, metrics)  # logs and saves when due; stops on Ctrl-C or divergence
 
-        result = run.finish(evaluate(model, data, cfg, world, cfg.block_size))
+        result = run.finish(evaluate(model, data, world, cfg.block_size))
 
     if cfg.sample_tokens and run.speaks:
         tame = SampleSettings(str(run.dir), temperature=0.7, top_k=20, device=cfg.device)

@@ -1,6 +1,6 @@
 """Text to tokens (sources.py, tokenizer.py, dataset.py) and tokens to batches (batches.py)."""
 
-from .dataset import Dataset, load_dataset
+from .dataset import Dataset, dataset_for, load_dataset
 from .tokenizer import Tokenizer
 
-__all__ = ["Dataset", "Tokenizer", "load_dataset"]
+__all__ = ["Dataset", "Tokenizer", "dataset_for", "load_dataset"]

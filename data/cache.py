@@ -4,37 +4,16 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
 
 from filelock import FileLock
-from tqdm import tqdm
 
 from nanokimi.errors import UserError, note
-
-
-def progress(task: str, size: int) -> tqdm:
-    """A bar that shows only on a terminal, and only once the job has proved slow."""
-    return tqdm(
-        desc=task, total=size, unit="B", unit_scale=True, leave=False, disable=None, delay=1
-    )
-
-
-def blocks(path: Path) -> Iterator[bytes]:
-    with open(path, "rb") as file, progress(f"checking {path.name}", path.stat().st_size) as bar:
-        while block := file.read(1 << 20):
-            bar.update(len(block))
-            yield block
-
-
-def checksum(path: Path) -> str:
-    digest = hashlib.sha256()
-    for block in blocks(path):
-        digest.update(block)
-    return digest.hexdigest()
+from nanokimi.files import file_hash
 
 
 def cache_folder() -> Path:
@@ -50,7 +29,7 @@ def cached(kind: str, key: object, build: Callable[[Path], object]) -> tuple[Pat
     seal = folder / "checksums.json"  # written last, so that a killed build leaves none
 
     def checksums() -> dict[str, str]:
-        return {path.name: checksum(path) for path in folder.iterdir() if path != seal}
+        return {path.name: file_hash(path) for path in folder.iterdir() if path != seal}
 
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from nanokimi.errors import UserError, note
+from nanokimi.files import blocks, file_hash
 
-from .cache import blocks, cached, checksum
+from .cache import cached
 from .sources import Corpus
 from .tokenizer import NAMES, Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer, load_gpt2
 
@@ -30,6 +31,12 @@ class Dataset:
     val: np.ndarray
     tokenizer: Tokenizer
     fingerprint: str  # of the tokens and the split; checkpoints hold it, so it cannot change
+
+
+def dataset_for(cfg: Any, vocabulary: dict | None = None) -> Dataset:
+    """The dataset that train.py's settings name. An earlier run's vocabulary overrides theirs."""
+    tokenizer = Tokenizer.from_dict(vocabulary) if vocabulary else cfg.tokenizer
+    return load_dataset(cfg.dataset, tokenizer, cfg.vocab_size, cfg.encoding, cfg.text_field)
 
 
 def load_dataset(
@@ -146,7 +153,7 @@ def load_nanogpt(folder: Path, wanted: str | Tokenizer) -> Dataset:
             )
     train = np.memmap(folder / "train.bin", "<u2", "r")
     val = np.memmap(folder / "val.bin", "<u2", "r")[-MAX_VAL:]
-    sums = checksum(folder / "train.bin"), hashlib.sha256(val.tobytes()).hexdigest()
+    sums = file_hash(folder / "train.bin"), hashlib.sha256(val.tobytes()).hexdigest()
     return Dataset(train, val, tokenizer, fingerprint(*sums))
 
 

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import TextIO
 
 from nanokimi.errors import UserError, note
+from nanokimi.files import file_hash, progress
 
-from .cache import checksum, download, progress
+from .cache import download
 
 SHAKESPEARE_URLS = [
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
@@ -163,7 +164,7 @@ class Corpus:
 
     def _identify(self) -> list[object]:
         """All that the text depends on. Sizes and dates can lie, so this reads every byte."""
-        files = [(checksum(path), e, is_json_lines(path, e)) for path, e in self.encodings.items()]
+        files = [(file_hash(path), e, is_json_lines(path, e)) for path, e in self.encodings.items()]
         return [self.text_field, *files]
 
     def read(self, task: str) -> Iterator[tuple[int, str]]:

@@ -3,9 +3,12 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -34,9 +37,22 @@ def json_hash(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
+def progress(task: str, size: int) -> tqdm:
+    """A bar that shows only on a terminal, and only once the job has proved slow."""
+    return tqdm(
+        desc=task, total=size, unit="B", unit_scale=True, leave=False, disable=None, delay=1
+    )
+
+
+def blocks(path: Path) -> Iterator[bytes]:
+    with open(path, "rb") as file, progress(f"checking {path.name}", path.stat().st_size) as bar:
+        while block := file.read(1 << 20):
+            bar.update(len(block))
+            yield block
+
+
 def file_hash(path: Path) -> str:
     digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
+    for block in blocks(path):
+        digest.update(block)
     return digest.hexdigest()

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +14,8 @@ from nanokimi.errors import UserError
 from nanokimi.settings import find_file
 
 MUONS_OWN = ("momentum", "nesterov", "ns_steps", "ns_coefficients", "ns_backend")
+OUR_ARGS = {"muon": ("scaling", "eps"), "adamw": ("eps",)}  # the others are settings
+UNEXPECTED = "unexpected keyword argument"  # Python's words, by which compare.py knows a refusal
 UNFIT = {
     "lbfgs": "it must evaluate the loss many times in a step",
     "sparseadam": "it takes only sparse gradients",
@@ -42,24 +43,28 @@ class Joined:
             part.zero_grad(set_to_none)
 
 
-def build(cfg: Any, groups: list[dict], create: Callable[..., Any]) -> torch.optim.Optimizer:
-    """`create(groups, "muon" | "adamw", **args)` makes one of ours."""
+def customize(ours: Any, cfg: Any) -> Optimizer:
+    """Our optimizer with optimizer_args applied, or the one that the settings put in its place."""
     path = plugin_file(cfg.optimizer)
     try:
         if path:
-            return from_file(path, cfg, groups, create)
-        if cfg.optimizer.lower() == "muon":
-            return create(groups, "muon", **cfg.optimizer_args)
-        if cfg.optimizer.lower() == "adamw":
-            return adamw(create, groups, **cfg.optimizer_args)
-        return from_torch(cfg, groups)
+            return from_file(path, cfg, ours)
+        if cfg.optimizer.lower() in OUR_ARGS:
+            return with_arguments(ours, cfg) if cfg.optimizer_args else ours
+        return from_torch(cfg, ours)
     except Exception as error:  # a plug-in can raise anything
         kind = "" if isinstance(error, UserError | ValueError) else f"{type(error).__name__}: "
         raise UserError(f"optimizer={cfg.optimizer}: {kind}{error}") from None
 
 
-def adamw(create: Callable[..., Any], groups: list[dict], eps: float = 1e-8) -> Optimizer:
-    return create(groups, "adamw", adamw_eps=eps)
+def with_arguments(ours: Any, cfg: Any) -> Optimizer:
+    name, args = cfg.optimizer.lower(), cfg.optimizer_args
+    if unknown := sorted(set(args) - set(OUR_ARGS[name])):
+        known = " and ".join(OUR_ARGS[name])
+        raise UserError(f"{UNEXPECTED} {unknown[0]!r}; its optimizer_args are {known}")
+    return type(ours)(
+        [g | args if g["use_muon"] or name == "adamw" else g for g in ours.param_groups]
+    )
 
 
 def ignores(optimizer: str, setting: str) -> bool:
@@ -88,12 +93,12 @@ def read_plugin(path: Path) -> Any:
     return module
 
 
-def from_file(path: Path, cfg: Any, groups: list[dict], create: Callable[..., Any]) -> Any:
-    module = read_plugin(path)
+def from_file(path: Path, cfg: Any, ours: Any) -> Any:
+    module, groups = read_plugin(path), ours.param_groups
     params: list = [p for group in groups if group["use_muon"] for p in group["params"]]
     rest = [group for group in groups if not group["use_muon"]]
     if getattr(module, "all_parameters", False):
-        params, rest = plain_groups(cfg, groups), []
+        params, rest = plain_groups(ours), []
     # A further argument that has no default and is named after a setting gets that setting.
     further = list(inspect.signature(module.create).parameters.values())[3:]
     asked = [p.name for p in further if p.default is p.empty and hasattr(cfg, p.name)]
@@ -101,7 +106,7 @@ def from_file(path: Path, cfg: Any, groups: list[dict], create: Callable[..., An
     own = module.create(params, lr=cfg.learning_rate, weight_decay=cfg.weight_decay, **args)
     if not isinstance(own, Optimizer):
         raise UserError(f"create must return a torch.optim.Optimizer, not {type(own).__name__}")
-    return Joined(own, create(rest, "adamw")) if rest else own
+    return Joined(own, type(ours)(rest)) if rest else own
 
 
 def torch_class(name: str) -> type:
@@ -119,12 +124,12 @@ def shared_settings(cls: type) -> set[str]:
     return {"momentum", "betas"} & set(inspect.signature(cls).parameters)
 
 
-def from_torch(cfg: Any, groups: list[dict]) -> Optimizer:
-    cls, groups = torch_class(cfg.optimizer), plain_groups(cfg, groups)
-    ours = {"momentum": cfg.momentum, "betas": (cfg.beta1, cfg.beta2)}
-    args = {name: ours[name] for name in shared_settings(cls)} | cfg.optimizer_args
+def from_torch(cfg: Any, ours: Any) -> Optimizer:
+    cls, groups = torch_class(cfg.optimizer), plain_groups(ours)
+    values = {"momentum": cfg.momentum, "betas": (cfg.beta1, cfg.beta2)}
+    args = {name: values[name] for name in shared_settings(cls)} | cfg.optimizer_args
     # Most of these classes add their decay to the gradient, where it means something else.
-    decays = [group.get("weight_decay", cfg.weight_decay) for group in groups]
+    decays = [group["weight_decay"] for group in groups]
     groups = [group | {"weight_decay": 0.0} for group in groups]
 
     @torch.no_grad()
@@ -137,11 +142,6 @@ def from_torch(cfg: Any, groups: list[dict]) -> Optimizer:
     return optimizer
 
 
-def plain_groups(cfg: Any, groups: list[dict]) -> list[dict]:
+def plain_groups(ours: Any) -> list[dict]:
     """Every parameter, in groups that any optimizer understands."""
-    outer = {"lr": cfg.adamw_learning_rate} if cfg.adamw_learning_rate else {}
-    return [
-        {key: group[key] for key in ("params", "weight_decay") if key in group}
-        | ({} if group["use_muon"] else outer)
-        for group in groups
-    ]
+    return [{key: g[key] for key in ("params", "lr", "weight_decay")} for g in ours.param_groups]

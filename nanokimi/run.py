@@ -37,6 +37,7 @@ class Run:
         self.resuming = cfg.init_from == "resume"
         self.dir = checkpoint.find_run(cfg.out_dir) if cfg.out_dir or self.resuming else new_name()
         self.source, self.continues = resume.origin(cfg, self.dir)
+        self.vocabulary = self.source.tokenizer if self.source else None
         self.refuse_to_overwrite()
         self.step, self.stop_asked, self.lines = 0, False, list[Metrics]()
         self.last: Metrics = {}

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from model import Kimi, ModelConfig, MoE, largest_logits
+from model import Kimi, ModelConfig, MoE, largest_logits, run_padded
 
 SMALL = dict(vocab_size=50, block_size=24, n_layer=3, n_head=4, n_embd=32, head_dim=12, rope_dim=4)
 SMALL |= dict(kv_rank=12, mlp_dim=48, expert_dim=16, n_experts=6, experts_per_token=2)
@@ -208,7 +208,7 @@ def test_experts_compute_only_their_own_tokens_and_idle_ones_get_zero_gradients(
 def test_the_gpus_padded_experts_equal_the_loop():
     moe, counts = scrambled().moes[0], torch.tensor([3, 0, 8, 1, 0, 5])
     x = torch.randn(17, 32, requires_grad=True)
-    padded, looped = moe.run_padded(x, counts, room=8), moe.run_experts(x, counts)
+    padded, looped = run_padded(moe.experts, x, counts, room=8), moe.run_experts(x, counts)
     torch.testing.assert_close(padded, looped, rtol=0, atol=1e-5)
     grads = [torch.autograd.grad(y.sin().sum(), [x, moe.experts.gate]) for y in (padded, looped)]
     torch.testing.assert_close(*grads, rtol=0, atol=1e-4)

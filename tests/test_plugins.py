@@ -3,8 +3,9 @@ import pytest
 import torch
 
 import train
-from nanokimi import checkpoint, plugins
+from nanokimi import checkpoint, plugins, scale
 from nanokimi.errors import Interrupted, UserError
+from optimizer import Muon
 
 LR, DECAY, MOMENTUM = 0.03, 0.4, 0.8
 SHAPES = [(7, 4), (4, 7), (3, 7, 4), (5, 5)]  # the stack is batched with the first
@@ -84,7 +85,7 @@ def test_a_shipped_plugin_follows_its_rule(tiny, rule, shapes, changes):
     params = [torch.nn.Parameter(torch.tensor(W)) for W in starts]
     muon = dict(momentum=MOMENTUM, nesterov=True, ns_steps=5, ns_coefficients="jordan")
     cfg = tiny(optimizer=rule.__name__, learning_rate=LR, weight_decay=DECAY, **muon, **changes)
-    optimizer = plugins.build(cfg, [dict(params=params, use_muon=True)], None)
+    optimizer = plugins.customize(Muon(params, LR, weight_decay=DECAY), cfg)
     for step in range(9):
         for p, G in zip(params, grads):
             p.grad = torch.tensor(G[step])
@@ -164,18 +165,32 @@ def create(params, lr, weight_decay, beta1, beta2=0.5):
     assert optimizer.param_groups[0]["betas"] == (0.1, 0.5)
 
 
+def test_our_own_arguments_reach_their_half_alone(tiny):
+    _, optimizer = built(tiny(optimizer_args={"eps": 0.5, "scaling": "original"}))
+    found = {(g["use_muon"], g["eps"], g["scaling"]) for g in optimizer.param_groups}
+    assert found == {(True, 0.5, "original"), (False, 1e-8, "adamw")}
+    for args, message in [({"scaling": "big"}, "must be one of"), ({"lr": 1}, "'lr'.*scaling")]:
+        with pytest.raises(UserError, match=message):
+            built(tiny(optimizer_args=args))
+
+
 @pytest.mark.parametrize("overflow", [False, True])
 def test_loss_scaling_steps_both_parts_or_neither(tiny, overflow):
-    model, optimizer = built(tiny(optimizer="normuon"))
+    cfg = tiny(optimizer="normuon", dtype="float16")
+    world = scale.join(cfg)
+    model = world.place(train.build_model(cfg, 20))
+    optimizer = world.adapt(train.build_optimizer(model, cfg))
     before = [p.clone() for p in model.parameters()]
-    scaler = torch.amp.GradScaler("cpu")
-    scaler.scale(sum(p.sum() for p in model.parameters())).backward()
-    model.norm.weight.grad[0] = torch.inf if overflow else 1
-    scaler.unscale_(optimizer)
-    scaler.step(optimizer)
+    world.backward(sum(p.sum() for p in model.parameters()))
+    assert model.norm.weight.grad[0] == 2**16
+    model.norm.weight.grad[0] *= torch.inf if overflow else 1
+    norm = world.clip_grad_norm(model, 0)
+    assert overflow or norm**2 == pytest.approx(sum(p.numel() for p in before), rel=1e-4)
+    optimizer.step()
     optimizer.zero_grad()
     assert {p.equal(old) for p, old in zip(model.parameters(), before)} == {overflow}
     assert all(p.grad is None for p in model.parameters())
+    assert world.scaler.get_scale() == (2**15 if overflow else 2**16)
 
 
 def descend(cfg):

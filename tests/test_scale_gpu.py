@@ -55,15 +55,14 @@ def stepper(cfg):
     rows = np.random.default_rng(0).integers(32, size=(cfg.batch_size, cfg.block_size + 1))
 
     def step():
-        for x, y in world.micro_batches(rows, cfg.batch_size):
+        for x, y in world.micro_batches(rows):
             with world.autocast():
                 loss = model(x, y)[1]
-            loss.backward()
+            world.backward(loss)
         world.clip_grad_norm(model, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        with world.as_one():
-            model.after_step(cfg.qk_clip, cfg.balance_rate)
+        model.after_step(cfg.qk_clip, cfg.balance_rate)
 
     return step, model, optimizer
 

@@ -4,8 +4,9 @@ All of it is applied to the model and the optimizer from outside; docs/scaling.m
 This file is the one-process case, which ranks.py, replicas.py and shards.py build on.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -95,19 +96,21 @@ class World(Holder):
     def pick_device(self, name: str) -> torch.device:
         return pick_device(name)
 
-    def place(self, model: T) -> T:
+    def place(self, model: Any) -> Any:
         """Put the model on the device: all of it, or this rank's shard."""
-        self.model: Any = model
+        self.model = model
         blocks.prepare(model, self.cfg, self.dtype)
         self.move(model)
+        if self.cfg.master_weights or under_torchrun():
+            self.model.after_step = self.as_one()(self.model.after_step)
         return model
 
     def move(self, model: Any) -> None:
         model.to(self.device)
 
     def adapt(self, optimizer: Any) -> Any:
-        """Give the optimizer of the placed model its master weights and its way to keep state."""
-        cfg = self.cfg
+        """Give the placed model's optimizer its way to keep state, and masters or loss scaling."""
+        cfg, self.optimizer = self.cfg, optimizer
         if asked := [name for name, plain in PLAIN_STATE.items() if getattr(cfg, name) != plain]:
             if not all(map(is_ours, parts(optimizer))):
                 raise UserError(
@@ -117,6 +120,8 @@ class World(Holder):
             self.moments = Moments(cfg, self.device)
             for part in parts(optimizer):
                 self.moments.attach(part)
+        if self.scaler.is_enabled():
+            return LossScaled(optimizer, self.scaler)
         return self.add_masters(optimizer) if cfg.master_weights else optimizer
 
     def add_masters(self, optimizer: Any) -> Any:
@@ -135,10 +140,15 @@ class World(Holder):
         half = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
 
-    def micro_batches(self, rows: np.ndarray, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """This rank's rows as inputs and targets on the device, at most batch_size at a time."""
-        for start in range(0, len(rows), batch_size):
-            yield self.on_device(rows[start : start + batch_size])
+    def micro_batches(self, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+        """This rank's rows as inputs and targets on the device, a forward pass at a time."""
+        most = self.rows_in_a_pass(rows)
+        for start in range(0, len(rows), most):
+            yield self.on_device(rows[start : start + most])
+
+    def rows_in_a_pass(self, rows: np.ndarray) -> int:
+        """batch_size, or more if they are shorter than block_size."""
+        return self.cfg.batch_size * self.cfg.block_size // (rows.shape[1] - 1)
 
     def on_device(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         part = torch.from_numpy(rows)
@@ -159,16 +169,20 @@ class World(Holder):
         if differing := [k for k in values if any(x.get(k) != theirs[0].get(k) for x in theirs)]:
             raise UserError(f"the ranks differ in {', '.join(differing)}: give every node the same")
 
-    def clip_grad_norm(self, model: nn.Module, max_norm: float) -> Tensor:
-        return nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    def backward(self, loss: Tensor) -> None:
+        self.scaler.scale(loss * self.size).backward()  # the ranks average their gradients
 
-    def as_one(self) -> AbstractContextManager:
-        """Around model.after_step: it sees every rank's tokens, and clips the true weights."""
-        return self.clipping_held_weights() if self.masters else nullcontext()
+    def clip_grad_norm(self, model: nn.Module, max_norm: float) -> Tensor:
+        """Returns the norm from before. A max_norm of 0 clips nothing."""
+        self.scaler.unscale_(self.optimizer)
+        return nn.utils.clip_grad_norm_(model.parameters(), max_norm or math.inf)
 
     @contextmanager
-    def clipping_held_weights(self) -> Iterator[None]:
-        """QK-Clip scales rows. Let it scale columns of ones, then apply those to what is held."""
+    def as_one(self) -> Iterator[None]:
+        """Around model.after_step, so that it acts as on one process with one copy of the weights.
+
+        QK-Clip scales rows. Let it scale columns of ones, then apply those to what is held.
+        """
         factors: dict[Tensor, Tensor] = {}
 
         def ones(p: Tensor) -> Tensor:
@@ -190,6 +204,21 @@ class World(Holder):
         each = model + state - dealt + dealt / self.size
         activations //= self.size * (cfg.n_layer if cfg.activation_checkpointing else 1)
         return int(each * parameters) + self.dtype.itemsize * activations
+
+
+class LossScaled:
+    """An optimizer under fp16, whose small gradients vanish unless the loss is scaled up.
+    A step whose gradients overflowed is skipped, and the scale halved."""
+
+    def __init__(self, optimizer: Any, scaler: torch.amp.GradScaler) -> None:
+        self.optimizer, self.scaler, self.parts = optimizer, scaler, parts(optimizer)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.optimizer, name)
+
+    def step(self) -> None:
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
 
 
 def join(cfg: Any) -> World:

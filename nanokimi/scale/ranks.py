@@ -87,8 +87,8 @@ class Ranks(World):
         muon.orthogonalize(torch.randn(2, *p.shape[-2:], device=self.device), group)
         return any(winner.__module__ == "nanokimi.kernel" for winner in backend.winners.values())
 
-    def micro_batches(self, rows: np.ndarray, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        passes = -(-len(rows) // (self.size * batch_size))
+    def micro_batches(self, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+        passes = -(-len(rows) // (self.size * self.rows_in_a_pass(rows)))
         mine = np.array_split(rows, self.size)[self.rank]
         for i, part in enumerate(np.array_split(mine, passes)):
             with self.one_pass(last=i == passes - 1):
@@ -107,7 +107,7 @@ class Ranks(World):
         with self.autocast():
             loss = self.model(*self.on_device(rows))[1]
         if loss.requires_grad:
-            (0 * loss).backward()
+            self.backward(0 * loss)
         self.model.train(training)
 
     @contextmanager
@@ -119,5 +119,5 @@ class Ranks(World):
             if buffers:
                 dist.all_reduce(stack := torch.stack(buffers), how)
                 torch._foreach_copy_(buffers, list(stack))
-        with self.clipping_held_weights():
+        with super().as_one():
             yield
