@@ -84,6 +84,7 @@ class LatentAttention(nn.Module):
         C, H, D = config.n_embd, config.n_head, config.head_dim
         self.n_head, self.head_dim, self.kv_rank = H, D, config.kv_rank
         self.content_dim = D - config.rope_dim
+        # Without a q_rank, q_up is the whole query projection.
         self.q_down = nn.Linear(C, config.q_rank, bias=False) if config.q_rank else nn.Identity()
         self.q_norm = RMSNorm(config.q_rank) if config.q_rank else nn.Identity()
         self.q_up = nn.Linear(config.q_rank or C, H * D, bias=False)
@@ -100,7 +101,7 @@ class LatentAttention(nn.Module):
         q = rope(self.q_up(self.q_norm(self.q_down(x))).view(B, T, H, D), turns)
         latent, k_rope = self.kv_down(x).split([self.kv_rank, D - self.content_dim], -1)
         latent = self.kv_norm(latent)  # (B, T, kv_rank)
-        k_rope = rope(k_rope[:, :, None], turns[..., self.content_dim // 2 :])  # one for all heads
+        k_rope = rope(k_rope[:, :, None], turns[..., self.content_dim // 2 :])  # (B, T, 1, rotary)
 
         if cache is not None:  # these two are all that a past token leaves behind
             if cache:
@@ -108,10 +109,10 @@ class LatentAttention(nn.Module):
             cache[:] = latent, k_rope
 
         k_content, v = self.kv_up(latent).unflatten(-1, (H, -1)).split([self.content_dim, D], -1)
-        k = torch.cat([k_content, k_rope.expand(-1, -1, H, -1)], -1)
+        k = torch.cat([k_content, k_rope.expand(-1, -1, H, -1)], -1)  # all heads share k_rope
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
         y = F.scaled_dot_product_attention(q, k, v, is_causal=T > 1)
-        if self.training and cache is None:  # for QK-Clip
+        if self.training and cache is None:  # keep the largest since the last step, for qk_clip
             self.max_logit.clamp_(min=largest_logits(q, k))
         return self.out(y.transpose(1, 2).flatten(2))
 
@@ -170,13 +171,14 @@ class MoE(nn.Module):
             scores = F.linear(x.float(), self.router.weight.float()).sigmoid()  # (N, E)
         chosen = (scores.detach() + self.router_bias).topk(self.K).indices
         weights = scores.gather(1, chosen)  # the bias picks, but does not weigh
+        # Make them sum to sqrt(K), so that K unrelated outputs add up to about the size of one.
         if self.K > 1:  # a lone weight would always be 1, and the router would never learn
             weights = weights * (self.K**0.5 / (weights.sum(1, keepdim=True) + 1e-20))
         return chosen, weights
 
     def forward(self, x: Tensor) -> Tensor:
         shape, x = x.shape, x.flatten(0, 1)  # (N, C)
-        chosen, weights = (t.flatten() for t in self.route(x))
+        chosen, weights = (t.flatten() for t in self.route(x))  # visit i is token i // K's
         if len(x) == 1 and not self.training:  # generating: just pick the token's experts out
             picked = (w.index_select(0, chosen) for w in self.experts.weights())
             return (self.shared(x) + weights.to(x.dtype) @ swiglu(x, *picked)[:, 0]).view(shape)
@@ -191,8 +193,10 @@ class MoE(nn.Module):
 
     def balance(self, rate: float) -> None:
         """Nudge the bias of idle experts up and of busy ones down. No auxiliary loss needed."""
-        nudge = (self.load.sum() - self.load * len(self.load)).sign().float()
+        nudge = (self.load.sum() - self.load * len(self.load)).sign().float()  # of mean - load
         self.router_bias += rate * (nudge - nudge.mean())
+
+    # A first reading can skip the rest of this class: it is about GPUs and half precision.
 
     @torch.compiler.disable  # the sizes change at every step: the one place that reads the GPU
     def run_experts(self, x: Tensor, counts: Tensor) -> Tensor:
@@ -260,15 +264,15 @@ class Kimi(nn.Module):
         loss = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=-1)
         return logits, loss
 
-    def after_step(self, tau: float, balance_rate: float) -> dict[str, Tensor]:
+    def after_step(self, qk_clip: float, balance_rate: float) -> dict[str, Tensor]:
         """The two updates that need no gradient. Returns, and forgets, what they acted on."""
         seen = {"max_logit": torch.stack([attn.max_logit for attn in self.attentions]).max()}
         if self.moes:
             loads = torch.stack([moe.load for moe in self.moes])
             seen["expert_load"] = loads / loads.sum(1, keepdim=True)  # (expert layers, E)
         for attn in self.attentions:
-            if tau:
-                attn.qk_clip(tau)
+            if qk_clip:
+                attn.qk_clip(tau=qk_clip)
             attn.max_logit.zero_()
         for moe in self.moes:
             moe.balance(balance_rate)
@@ -304,17 +308,7 @@ class Kimi(nn.Module):
             yield context[-1]
 
 
-def pick_token(logits: Tensor, temperature: float, top_k: int, top_p: float) -> int:
-    if temperature < 1e-6:
-        return int(logits.argmax())
-    logits, ids = logits.topk(min(top_k or len(logits), len(logits)))
-    probs = (logits / temperature).softmax(0)
-    if top_p < 1:
-        probs[probs.cumsum(0) - probs > top_p] = 0
-    return int(ids[torch.multinomial(probs, 1)])
-
-
-# That is the whole model. The rest makes it faster, or checks sizes.
+# That is the whole model. The rest makes it faster, draws a token, or checks sizes.
 
 
 @torch.no_grad()
@@ -342,6 +336,16 @@ def run_padded(experts: SwiGLU, x: Tensor, counts: Tensor, room: int) -> Tensor:
     slots += gaps.repeat_interleave(counts, output_size=len(x))
     padded = x.new_zeros(len(counts) * room, x.size(1)).index_copy_(0, slots, x)
     return experts(padded.unflatten(0, (-1, room))).flatten(0, 1).index_select(0, slots)
+
+
+def pick_token(logits: Tensor, temperature: float, top_k: int, top_p: float) -> int:
+    if temperature < 1e-6:
+        return int(logits.argmax())
+    logits, ids = logits.topk(min(top_k or len(logits), len(logits)))
+    probs = (logits / temperature).softmax(0)
+    if top_p < 1:
+        probs[probs.cumsum(0) - probs > top_p] = 0
+    return int(ids[torch.multinomial(probs, 1)])
 
 
 def check_sizes(config: ModelConfig) -> None:

@@ -25,22 +25,6 @@ SCALINGS: dict[str, Callable[[int, int], float]] = {
 }
 
 
-def plain_iteration(X: Tensor, triples: Triples, product: Product) -> Tensor:
-    """A step keeps U and V, and sends each singular value s to a s + b s^3 + c s^5."""
-    for a, b, c in triples:
-        A = product(X, X.mT)
-        B = product(A, A, alpha=c, addend=A, beta=b)  # b A + c A^2
-        X = torch.baddbmm(X, B, X, beta=a)  # a X + B X
-    return X
-
-
-def symmetric_product(
-    A: Tensor, B: Tensor, alpha: float = 1.0, addend: Tensor | None = None, beta: float = 1.0
-) -> Tensor:
-    """alpha A B + beta addend, known to be symmetric. The kernel computes only half of it."""
-    return A @ B if addend is None else torch.baddbmm(addend, A, B, alpha=alpha, beta=beta)
-
-
 def newton_schulz(
     G: Tensor,
     steps: int = 5,
@@ -51,28 +35,34 @@ def newton_schulz(
     """Push the singular values of each (rows, cols) matrix in G towards 1."""
     require(G.ndim >= 2, f"newton_schulz takes (..., rows, cols), not {tuple(G.shape)}")
     check_iteration(steps, backend, coefficients)
-    X = normalize(G.detach().reshape(-1, *G.shape[-2:]), eps)
+    X = normalize(G.detach().reshape(-1, *G.shape[-2:]), eps)  # G / |G|, so all are at most 1
     tall = X.size(1) > X.size(2)
     X = X.mT if tall else X  # so that X X^T is the smaller square
 
-    table = COEFFICIENTS[coefficients]
+    table = COEFFICIENTS[coefficients]  # by default, JORDAN at every step
     triples = [table[min(i, len(table) - 1)] for i in range(steps)]
     # Two faster ways to the same result, both further down: the Gram form, and the kernel.
     iterate = gram_iteration if X.size(2) > 1.5 * X.size(1) else plain_iteration
     with torch.autocast(X.device.type, enabled=False):
-        X = iterate(X, triples, pick_product(backend, X, lambda p: iterate(X, triples, p)))
+        product = pick_product(backend, X, trial=lambda p: iterate(X, triples, p))
+        X = iterate(X, triples, product)
     return G.new_empty(G.shape).copy_((X.mT if tall else X).view(G.shape))
 
 
-def normalize(G: Tensor, eps: float) -> Tensor:
-    """Divide each matrix by its Frobenius norm, which no singular value can exceed."""
-    X = G.to(torch.promote_types(G.dtype, torch.float32))
-    peak = torch.maximum(X.amax((1, 2), keepdim=True), -X.amin((1, 2), keepdim=True))
-    X = X / peak.clamp(min=eps)  # first, so that the norm's squares neither overflow nor vanish
-    norm = torch.linalg.matrix_norm(X, keepdim=True).clamp(min=1)
-    # From here on nothing is far above 1, where fp16 is 8 times as fine as bf16.
-    half = X.is_cuda and X.dtype == torch.float32
-    return torch.div(X, norm, out=torch.empty_like(X, dtype=torch.float16) if half else X)
+def plain_iteration(X: Tensor, triples: Triples, product: Product) -> Tensor:
+    """A step keeps U and V, and sends each singular value s to a s + b s^3 + c s^5."""
+    for a, b, c in triples:
+        A = product(X, X.mT)  # X X^T
+        B = product(A, A, alpha=c, addend=A, beta=b)  # b A + c A^2
+        X = torch.baddbmm(X, B, X, beta=a)  # a X + B X
+    return X
+
+
+def symmetric_product(
+    A: Tensor, B: Tensor, alpha: float = 1.0, addend: Tensor | None = None, beta: float = 1.0
+) -> Tensor:
+    """alpha A B + beta addend, known to be symmetric. The kernel computes only half of it."""
+    return A @ B if addend is None else torch.baddbmm(addend, A, B, alpha=alpha, beta=beta)
 
 
 def muon_directions(grads: list, momenta: list, beta: float, nesterov: bool) -> list[Tensor]:
@@ -92,6 +82,7 @@ class Muon(torch.optim.Optimizer):
         self,
         params: Iterable[Any],
         lr: float = 1e-3,
+        *,
         momentum: float = 0.95,
         weight_decay: float = 0.1,
         nesterov: bool = True,
@@ -154,25 +145,9 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_addcdiv_(params, means, rms, rates)
 
 
-def moments(states: list[dict], name: str, params: list[Tensor]) -> list[Tensor]:
-    for state, p in zip(states, params):
-        if name not in state:
-            state[name] = torch.zeros_like(p)
-    return [state[name] for state in states]
-
-
-def matrix_shape(p: Tensor, group: Group) -> tuple[int, int]:
-    stacked = p.ndim == 3 and not group["flatten"]
-    return (p.size(1), p.size(2)) if stacked else (p.size(0), p.shape[1:].numel())
-
-
-def unstack(stack: Tensor, params: list[Tensor]) -> list[Tensor]:
-    pieces = stack.flatten().split([p.numel() for p in params])
-    return [piece.view_as(p) for piece, p in zip(pieces, params)]
-
-
 def split_parameters(
     model: nn.Module,
+    *,
     adamw_keywords: Iterable[str] = (),
     no_decay_keywords: Iterable[str] = (),
     include: Iterable[Tensor] | None = None,
@@ -180,17 +155,19 @@ def split_parameters(
 ) -> list[Group]:
     """Groups for Muon(): each trainable parameter once, with the names under "param_names".
 
-    Muon gets the hidden matrices. AdamW gets vectors, embeddings (and what is tied to them) and
-    heads, whose rows belong to single tokens or classes. Vectors are not decayed.
+    Muon gets the hidden matrices, routers and experts among them. AdamW gets the vectors, which
+    are not decayed, and the embeddings and heads, whose rows belong to single tokens or classes.
+    The keywords are parts of names; include and exclude are parameters to keep to or leave out.
     """
     not_hidden = outer_parameters(model)
     filters = {p for m in model.modules() if hasattr(m, "kernel_size") for p in m.parameters()}
-    wanted = set(model.parameters() if include is None else include) - set(exclude)
+    include, exclude = set(model.parameters() if include is None else include), set(exclude)
+    require(all(map(torch.is_tensor, include | exclude)), "give parameters, not their names")
     adamw_words, no_decay_words = lowered(adamw_keywords), lowered(no_decay_keywords)
 
     groups: dict[tuple[bool, ...], Group] = {}
     for name, p in model.named_parameters():
-        if p.requires_grad and p in wanted:
+        if p.requires_grad and p in include and p not in exclude:
             vector = p.ndim < 2 or p.numel() == max(p.shape)
             muon = not (vector or p in not_hidden or any(w in name.lower() for w in adamw_words))
             decay = not (vector or any(w in name.lower() for w in no_decay_words))
@@ -208,6 +185,7 @@ def create_optimizer(
     model: nn.Module | Iterable[Group],
     optimizer: str = "muon",
     learning_rate: float = 1e-3,
+    *,
     weight_decay: float = 0.1,
     adamw_learning_rate: float | None = None,
     betas: tuple[float, float] = (0.9, 0.95),
@@ -220,6 +198,7 @@ def create_optimizer(
     """
     require(optimizer in ("muon", "adamw"), f"optimizer must be muon or adamw, not {optimizer!r}")
     require("lr" not in muon_args, "create_optimizer calls it learning_rate, not lr")
+    require(optimizer == "muon" or "eps" not in muon_args, "eps is Muon's; AdamW's is adamw_eps")
     groups = split_parameters(model) if isinstance(model, nn.Module) else list(model)
     require(all(isinstance(g, dict) for g in groups), "give a model or groups, not parameters")
     groups = [dict(group) for group in groups]
@@ -233,7 +212,7 @@ def create_optimizer(
     return Muon(groups, lr=learning_rate, weight_decay=weight_decay, **muon_args)
 
 
-# That is the whole method. The rest makes it faster, fits it to any model, or checks arguments.
+# That is the whole method. The rest makes it faster, keeps its books, or checks arguments.
 
 # The (a, b, c) of each step. The last triple repeats.
 COEFFICIENTS: dict[str, Triples] = {
@@ -250,6 +229,17 @@ COEFFICIENTS: dict[str, Triples] = {
     ]
     + [(1.875, -1.25, 0.375)],
 }
+
+
+def normalize(G: Tensor, eps: float) -> Tensor:
+    """Divide each matrix by its Frobenius norm, which no singular value can exceed."""
+    X = G.to(torch.promote_types(G.dtype, torch.float32))
+    peak = torch.maximum(X.amax((1, 2), keepdim=True), -X.amin((1, 2), keepdim=True))
+    X = X / peak.clamp(min=eps)  # first, so that the norm's squares neither overflow nor vanish
+    norm = torch.linalg.matrix_norm(X, keepdim=True).clamp(min=1)
+    # From here on nothing is far above 1, where fp16 is 8 times as fine as bf16.
+    half = X.is_cuda and X.dtype == torch.float32
+    return torch.div(X, norm, out=torch.empty_like(X, dtype=torch.float16) if half else X)
 
 
 def gram_iteration(X: Tensor, triples: Triples, product: Product) -> Tensor:
@@ -283,6 +273,23 @@ def pick_product(backend: str, X: Tensor, trial: Callable[[Product], Tensor]) ->
         require(backend == "auto", "backend='triton' needs the nanokimi package")
         return symmetric_product
     return choose(backend, X, trial, symmetric_product)
+
+
+def moments(states: list[dict], name: str, params: list[Tensor]) -> list[Tensor]:
+    for state, p in zip(states, params):
+        if name not in state:
+            state[name] = torch.zeros_like(p)
+    return [state[name] for state in states]
+
+
+def matrix_shape(p: Tensor, group: Group) -> tuple[int, int]:
+    stacked = p.ndim == 3 and not group["flatten"]
+    return (p.size(1), p.size(2)) if stacked else (p.size(0), p.shape[1:].numel())
+
+
+def unstack(stack: Tensor, params: list[Tensor]) -> list[Tensor]:
+    pieces = stack.flatten().split([p.numel() for p in params])
+    return [piece.view_as(p) for piece, p in zip(pieces, params)]
 
 
 def batches(group: Group) -> Iterator[list[Tensor]]:

@@ -40,22 +40,22 @@ class Settings(ModelConfig):
     seed: int = 1337  # of the initial weights, the batches and dropout
     max_iters: int = 400  # optimizer steps
     batch_size: int = 24  # sequences in one forward pass
-    gradient_accumulation_steps: int = 1  # forward passes in one step
+    gradient_accumulation_steps: int = 1  # forward passes in one step, on all devices together
     # the optimizer
     optimizer: str = "muon"  # or "adamw", a torch.optim class, or a plug-in's FILE.py
     optimizer_args: dict = field(default_factory=dict)  # its own, as --optimizer_args.KEY=VALUE
     learning_rate: float = 0.02  # the peak rate
     adamw_learning_rate: float = 0.0  # for the embeddings, head and norms (0: learning_rate)
     weight_decay: float = 0.03  # decoupled, on matrices only
-    momentum: float = 0.85  # Muon's
+    momentum: float = 0.85  # Muon's, and that of any other optimizer that takes it
     nesterov: bool = True  # Muon looks one momentum step ahead
     ns_steps: int = 5  # Newton-Schulz iterations
     ns_coefficients: Literal["jordan", "polar_express"] = "jordan"  # their polynomial
     ns_backend: Literal["auto", "torch", "triton"] = "auto"  # who computes them
-    beta1: float = 0.85  # AdamW's first moment
-    beta2: float = 0.95  # AdamW's second moment
+    beta1: float = 0.85  # decay of AdamW's average gradient
+    beta2: float = 0.95  # decay of AdamW's average squared gradient
     grad_clip: float = 1.0  # largest gradient norm (0: off)
-    qk_clip: float = 100.0  # tau, the largest attention logit allowed (0: off)
+    qk_clip: float = 100.0  # tau: a head whose attention logits pass it is shrunk (0: off)
     balance_rate: float = 0.005  # step of the routers' bias (0: off)
     # the schedule
     schedule: Literal["wsd", "linear", "cosine"] = "wsd"  # wsd: warm up, stay, decay linearly
@@ -91,7 +91,7 @@ def lr_factor(step: int, cfg: Settings) -> float:
     """The share of its peak rate that each group gets at a step, from 1 to max_iters."""
     if step <= cfg.warmup_iters:
         return step / cfg.warmup_iters
-    left = (cfg.max_iters - step + 1) / (cfg.max_iters - cfg.warmup_iters)  # from 1 towards 0
+    left = (cfg.max_iters - step + 1) / (cfg.max_iters - cfg.warmup_iters)  # linear, from 1 to 0
     if cfg.schedule == "cosine":
         left = (1 - math.cos(math.pi * left)) / 2
     if cfg.schedule == "wsd":
@@ -151,8 +151,8 @@ def evaluate(
 def train(cfg: Settings) -> dict[str, Any]:
     """Train, and return the last line of the run's metrics.jsonl."""
     cfg = checks.checked(cfg)
-    # The device or, under torchrun, all of them. On one, each method does just what it is named
-    # for: place is model.to(device), backward is loss.backward(), adapt and sum change nothing.
+    # The device or, under torchrun, all of them; fp16's GradScaler lives there too. By default
+    # place is model.to(device), backward is loss.backward(), and adapt and sum change nothing.
     world = scale.join(cfg)
     run = Run(cfg, world)  # the folder, with the log and the checkpoints
     data = dataset_for(cfg, run.vocabulary)
@@ -177,7 +177,7 @@ def train(cfg: Settings) -> dict[str, Any]:
             loss = torch.zeros((), device=world.device)
             for x, y in world.micro_batches(batch):  # gradient accumulation
                 with world.autocast():
-                    share = model(x, y)[1] * (len(x) / len(batch))
+                    share = model(x, y)[1] * (len(x) / len(batch))  # [0] logits, [1] loss
                 world.backward(share)
                 loss += share.detach()
 

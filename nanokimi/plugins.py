@@ -14,7 +14,7 @@ from nanokimi.errors import UserError
 from nanokimi.settings import find_file
 
 MUONS_OWN = ("momentum", "nesterov", "ns_steps", "ns_coefficients", "ns_backend")
-OUR_ARGS = {"muon": ("scaling", "eps"), "adamw": ("eps",)}  # the others are settings
+OUR_ARGS = {"muon": ("scaling", "adamw_eps"), "adamw": ("eps",)}  # the others are settings
 UNEXPECTED = "unexpected keyword argument"  # Python's words, by which compare.py knows a refusal
 UNFIT = {
     "lbfgs": "it must evaluate the loss many times in a step",
@@ -45,6 +45,9 @@ class Joined:
 
 def customize(ours: Any, cfg: Any) -> Optimizer:
     """Our optimizer with optimizer_args applied, or the one that the settings put in its place."""
+    for name, setting in [("lr", "learning_rate"), ("weight_decay", "weight_decay")]:
+        if name in cfg.optimizer_args:
+            raise UserError(f"optimizer_args.{name} is a setting: use --{setting}")
     path = plugin_file(cfg.optimizer)
     try:
         if path:
@@ -62,9 +65,12 @@ def with_arguments(ours: Any, cfg: Any) -> Optimizer:
     if unknown := sorted(set(args) - set(OUR_ARGS[name])):
         known = " and ".join(OUR_ARGS[name])
         raise UserError(f"{UNEXPECTED} {unknown[0]!r}; its optimizer_args are {known}")
-    return type(ours)(
-        [g | args if g["use_muon"] or name == "adamw" else g for g in ours.param_groups]
-    )
+    for group in ours.param_groups:
+        if group["use_muon"]:
+            group["scaling"] = args.get("scaling", group["scaling"])
+        else:
+            group["eps"] = args.get(OUR_ARGS[name][-1], group["eps"])
+    return type(ours)(ours.param_groups, cfg.learning_rate)  # which checks the values
 
 
 def ignores(optimizer: str, setting: str) -> bool:
@@ -98,7 +104,7 @@ def from_file(path: Path, cfg: Any, ours: Any) -> Any:
     params: list = [p for group in groups if group["use_muon"] for p in group["params"]]
     rest = [group for group in groups if not group["use_muon"]]
     if getattr(module, "all_parameters", False):
-        params, rest = plain_groups(ours), []
+        params, rest = plain_groups(cfg, ours), []
     # A further argument that has no default and is named after a setting gets that setting.
     further = list(inspect.signature(module.create).parameters.values())[3:]
     asked = [p.name for p in further if p.default is p.empty and hasattr(cfg, p.name)]
@@ -106,7 +112,7 @@ def from_file(path: Path, cfg: Any, ours: Any) -> Any:
     own = module.create(params, lr=cfg.learning_rate, weight_decay=cfg.weight_decay, **args)
     if not isinstance(own, Optimizer):
         raise UserError(f"create must return a torch.optim.Optimizer, not {type(own).__name__}")
-    return Joined(own, type(ours)(rest)) if rest else own
+    return Joined(own, type(ours)(rest, cfg.learning_rate)) if rest else own
 
 
 def torch_class(name: str) -> type:
@@ -125,11 +131,11 @@ def shared_settings(cls: type) -> set[str]:
 
 
 def from_torch(cfg: Any, ours: Any) -> Optimizer:
-    cls, groups = torch_class(cfg.optimizer), plain_groups(ours)
+    cls, groups = torch_class(cfg.optimizer), plain_groups(cfg, ours)
     values = {"momentum": cfg.momentum, "betas": (cfg.beta1, cfg.beta2)}
     args = {name: values[name] for name in shared_settings(cls)} | cfg.optimizer_args
     # Most of these classes add their decay to the gradient, where it means something else.
-    decays = [group["weight_decay"] for group in groups]
+    decays = [group.get("weight_decay", cfg.weight_decay) for group in groups]
     groups = [group | {"weight_decay": 0.0} for group in groups]
 
     @torch.no_grad()
@@ -142,6 +148,12 @@ def from_torch(cfg: Any, ours: Any) -> Optimizer:
     return optimizer
 
 
-def plain_groups(ours: Any) -> list[dict]:
-    """Every parameter, in groups that any optimizer understands."""
-    return [{key: g[key] for key in ("params", "lr", "weight_decay")} for g in ours.param_groups]
+def plain_groups(cfg: Any, ours: Any) -> list[dict]:
+    """Every parameter, in groups that any optimizer understands and that hold only exceptions."""
+    outer = {"lr": cfg.adamw_learning_rate} if cfg.adamw_learning_rate else {}
+    return [
+        {"params": group["params"]}
+        | ({} if group["use_muon"] else outer)
+        | ({} if group["weight_decay"] else {"weight_decay": 0.0})
+        for group in ours.param_groups
+    ]

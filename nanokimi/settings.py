@@ -67,7 +67,8 @@ def load(cls: type[T], configs: Iterable[str], flags: Values, inherit: Inherit |
     defaults = {"per_optimizer": getattr(cls, "per_optimizer", {})}
     layers = [defaults, inherit(merge(layers)) if inherit else {}, *layers]
     # Each layer's entry for the chosen optimizer goes right after the layer itself.
-    chosen = Path(merge(layers).get("optimizer", getattr(cls, "optimizer", ""))).stem.lower()
+    chosen = Path(merge(layers).get("optimizer", getattr(cls, "optimizer", ""))).name.lower()
+    chosen = chosen.removesuffix(".py").removeprefix("torch.optim.")
     layers = [x for top in layers for x in (top, top.pop("per_optimizer", {}).get(chosen, {}))]
     try:
         return cls(**merge(layers))

@@ -277,3 +277,14 @@ def test_the_two_files_work_when_copied_alone(tmp_path):
         assert net(idx, idx)[1] < first
     """
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 0
+
+
+def test_arguments_that_would_silently_do_something_else_are_refused():
+    model = nn.Linear(2, 2, bias=False)
+    with pytest.raises(TypeError):  # torch.optim.Muon has the decay before the momentum
+        Muon(model.parameters(), 0.02, 0.1, 0.9)
+    with pytest.raises(ValueError, match="adamw_eps"):
+        create_optimizer(model, "adamw", eps=1e-5)
+    for name in ("include", "exclude"):
+        with pytest.raises(ValueError, match="not their names"):
+            split_parameters(model, **{name: ["weight"]})

@@ -165,13 +165,35 @@ def create(params, lr, weight_decay, beta1, beta2=0.5):
     assert optimizer.param_groups[0]["betas"] == (0.1, 0.5)
 
 
-def test_our_own_arguments_reach_their_half_alone(tiny):
-    _, optimizer = built(tiny(optimizer_args={"eps": 0.5, "scaling": "original"}))
-    found = {(g["use_muon"], g["eps"], g["scaling"]) for g in optimizer.param_groups}
-    assert found == {(True, 0.5, "original"), (False, 1e-8, "adamw")}
-    for args, message in [({"scaling": "big"}, "must be one of"), ({"lr": 1}, "'lr'.*scaling")]:
-        with pytest.raises(UserError, match=message):
-            built(tiny(optimizer_args=args))
+def test_a_plugin_that_takes_everything_may_rescale_the_rate_and_the_decay(tiny, plugin):
+    source = """import torch
+all_parameters = True
+def create(params, lr, weight_decay):
+    return torch.optim.AdamW(params, lr / 2, weight_decay=weight_decay * 2)"""
+    _, optimizer = built(tiny(optimizer=plugin(source), learning_rate=1, weight_decay=0.25))
+    found = {(g["lr"], g["weight_decay"]) for g in optimizer.param_groups}
+    assert found == {(0.5, 0.5), (0.5, 0)}
+
+
+def test_our_own_arguments_reach_their_half(tiny):
+    _, optimizer = built(tiny(optimizer_args={"adamw_eps": 0.5, "scaling": "original"}))
+    muon, *adamw = optimizer.param_groups
+    assert (muon["scaling"], muon["eps"]) == ("original", 1e-30)
+    assert {group["eps"] for group in adamw} == {0.5}
+
+
+@pytest.mark.parametrize(
+    "name, args, message",
+    [
+        ("muon", {"scaling": "big"}, "must be one of"),
+        ("muon", {"eps": 1}, "'eps'.*adamw_eps"),
+        ("adam", {"weight_decay": 1}, "--weight_decay"),
+        ("lion", {"lr": 1}, "--learning_rate"),
+    ],
+)
+def test_an_argument_that_would_mislead_is_refused(tiny, name, args, message):
+    with pytest.raises(UserError, match=message):
+        built(tiny(optimizer=name, optimizer_args=args))
 
 
 @pytest.mark.parametrize("overflow", [False, True])

@@ -67,6 +67,7 @@ def test_per_optimizer_values_yield_to_later_layers(config):
     assert parse(tuned).learning_rate == 0.5
     assert parse(tuned, "--optimizer=adamw").learning_rate == parse(tuned, later).learning_rate
     assert parse(tuned, later).learning_rate == 0.25
+    assert parse(tuned, "--optimizer=torch.optim.AdamW").learning_rate == 0.25
     assert parse(tuned, later, "--learning_rate=1").learning_rate == 1
 
 

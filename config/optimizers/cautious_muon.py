@@ -25,5 +25,6 @@ def create(
     ns_coefficients: str,
     ns_backend: str,
 ) -> CautiousMuon:
-    iteration = dict(ns_steps=ns_steps, ns_coefficients=ns_coefficients, backend=ns_backend)
-    return CautiousMuon(params, lr, momentum, weight_decay, nesterov, **iteration)
+    iteration: dict = dict(ns_steps=ns_steps, ns_coefficients=ns_coefficients, backend=ns_backend)
+    group = dict(params=params, momentum=momentum, nesterov=nesterov)
+    return CautiousMuon([group], lr, weight_decay=weight_decay, **iteration)

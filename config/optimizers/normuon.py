@@ -38,6 +38,6 @@ def create(
 ) -> NorMuon:
     if not 0 <= beta2 < 1:
         raise ValueError("beta2 must be in [0, 1)")
-    iteration = dict(ns_steps=ns_steps, ns_coefficients=ns_coefficients, backend=ns_backend)
-    group = dict(params=params, beta2=beta2)
-    return NorMuon([group], lr, momentum, weight_decay, nesterov, **iteration)
+    iteration: dict = dict(ns_steps=ns_steps, ns_coefficients=ns_coefficients, backend=ns_backend)
+    group = dict(params=params, momentum=momentum, nesterov=nesterov, beta2=beta2)
+    return NorMuon([group], lr, weight_decay=weight_decay, **iteration)
