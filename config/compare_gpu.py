@@ -13,9 +13,7 @@ warmup_iters = 50
 eval_tokens = 65536
 checkpoint_interval = 0
 
-adamw_learning_rate = (
-    0.008  # the same for all, so that the arms differ in the hidden matrices alone
-)
+adamw_learning_rate = 0.008  # the same for all: the arms differ in the hidden matrices alone
 
 # Only where each search starts.
 learning_rate = 0.008

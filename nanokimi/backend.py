@@ -67,6 +67,5 @@ def race(trial: Callable[[Product], Tensor], plain: Product, X: Tensor) -> Produ
     kernel_times, torch_times = zip(
         *[(seconds(symmetric_product), seconds(plain)) for _ in range(5)]
     )
-    return (
-        symmetric_product if min(kernel_times) < 0.97 * min(torch_times) else plain
-    )  # ties: torch
+    clearly_faster = min(kernel_times) < 0.97 * min(torch_times)
+    return symmetric_product if clearly_faster else plain
