@@ -85,8 +85,11 @@ class Checkpoint:
     def restore_optimizer(self, model: nn.Module, optimizer: Any, world: scale.Holder) -> None:
         pieces = self.tensors("optimizer", world.rank, world.size)
 
-        def fetch(p: Tensor, fused: bool, key: str) -> Tensor:
+        def fetch(part: Any, p: Tensor, key: str) -> Tensor:
             value = pieces.read(key, world.rows(p))
+            if scale.is_ours(part):  # this run's settings say how small a moment is kept
+                value = value.float()
+            fused = part.defaults.get("fused") or part.defaults.get("capturable")
             return value if key.endswith("/step") and not fused else value.to(p.device)  # as torch
 
         for (part, named), packed in zip(parts(model, optimizer, world), self.meta["optimizer"]):
@@ -96,11 +99,11 @@ class Checkpoint:
             for group, current in zip(saved["param_groups"], part.state_dict()["param_groups"]):
                 group.update({key: current[key] for key in FROM_SETTINGS if key in current})
             # load_state_dict would cast all state to its parameter's dtype, and all at once.
-            part.load_state_dict(saved | {"state": {}})
-            fused = any(part.defaults.get(key) for key in ("fused", "capturable"))
+            common = {k: unpack(v, pieces.read) for k, v in by_name.items() if k not in named}
+            part.load_state_dict(saved | {"state": common})
             for name, p in named.items():
                 if name in by_name and world.updates(p):
-                    state = unpack(by_name[name], partial(fetch, p, fused))
+                    state = unpack(by_name[name], partial(fetch, part, p))
                     part.state[world.masters.get(p, p)] = world.stow(p, state)
 
 
@@ -126,8 +129,12 @@ def own_share(model: nn.Module, optimizer: Any, world: scale.Holder) -> tuple[di
     packed = []
     for i, (part, named) in enumerate(parts(model, optimizer, world)):
         rest, names = part.state_dict(), list(named)
-        state = {names[index]: value for index, value in rest.pop("state").items()}
-        mine = {name: value for name, value in state.items() if world.saves(named[name])}
+        state = {names[k] if isinstance(k, int) else k: v for k, v in rest.pop("state").items()}
+        mine = {
+            name: value  # a plug-in may also keep state that belongs to no parameter
+            for name, value in state.items()
+            if (world.saves(named[name]) if name in named else world.rank == 0)
+        }
         rest = pack(rest, str(i), tensors if world.rank == 0 else {})
         packed.append((dict(pack(mine, f"{i}/state", tensors)["dict"]), rest))
     return {"model": weights, "optimizer": tensors}, packed

@@ -17,6 +17,7 @@ from nanokimi.errors import UserError
 from nanokimi.scale.moments import FP8, SCALE, from_fp8
 
 Tensors = dict[str, Tensor]
+Plain = int | float | str | None  # what JSON gives back as it was
 
 
 def pack(value: Any, key: str, tensors: Tensors) -> Any:
@@ -24,14 +25,14 @@ def pack(value: Any, key: str, tensors: Tensors) -> Any:
     if isinstance(value, Tensor):
         tensors[key] = scale.local(value)
         return {"tensor": key}
-    if isinstance(value, dict):
+    if isinstance(value, dict) and all(isinstance(k, Plain) for k in value):
         items = [[k, pack(v, f"{key}/{k}", tensors)] for k, v in value.items()]
         scales = [f"{k}{SCALE}" for k, v in value.items() if getattr(v, "dtype", None) == FP8]
         return {"dict": [item for item in items if item[0] not in scales]}  # Pieces applies those
     if isinstance(value, list | tuple):
         items = [pack(v, f"{key}/{i}", tensors) for i, v in enumerate(value)]
         return {"tuple": items} if isinstance(value, tuple) else items
-    if not isinstance(value, int | float | str | None):
+    if not isinstance(value, Plain):
         raise UserError(f"cannot save the optimizer's {key}: keep tensors, numbers and text only")
     return value
 

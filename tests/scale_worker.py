@@ -143,6 +143,26 @@ def stopped(cfg, step, rank):
         return observed(cfg)
 
 
+def overflowing(cfg, step):
+    """One number of the last rank's gradient is infinite at this step."""
+    backward, seed_dropout, steps = scale.World.backward, scale.World.seed_dropout, [0]
+
+    def counting(world, at):
+        steps.append(at)
+        seed_dropout(world, at)
+
+    def spoiled(world, loss):
+        def spoil(grad):
+            if (steps[-1], world.rank) == (step, world.size - 1):
+                return grad.flatten().index_fill(0, torch.tensor(0), torch.inf).view_as(grad)
+
+        with world.model.head.weight.register_hook(spoil):
+            backward(world, loss)
+
+    with mock.patch.multiple(scale.World, backward=spoiled, seed_dropout=counting):
+        return observed(cfg)
+
+
 def compiled(cfg):
     """Traced and differentiated as for Inductor, without its minutes of C++."""
     torch._dynamo.reset()

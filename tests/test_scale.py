@@ -16,6 +16,7 @@ from scale_worker import (
     each_its_own,
     example,
     observed,
+    overflowing,
     stopped,
     users_model,
     with_a_full_disk,
@@ -188,6 +189,16 @@ def test_half_precision_runs_as_on_one_process(hard, ranks, size, stage, dtype):
         assert many[0][key] == pytest.approx(one[key], rel=0.01)
 
 
+@matrix("stage", STAGES, quick=[])
+def test_one_ranks_overflow_skips_the_step_on_all(hard, ranks, stage):
+    half = dict(dtype="float16", zero_stage=stage, max_iters=3)
+    alone, shared = hard("alone", **half), hard("shared", **half)
+    one, many = overflowing(alone, 2), ranks[3](overflowing, shared, 2)
+    assert lines(shared)[1]["grad_norm"] is None
+    assert many[0]["val_loss"] == pytest.approx(one["val_loss"], abs=0.001)
+    assert checkpoint.find(shared.out_dir).meta["scaler"]["scale"] == 2**15
+
+
 @matrix(
     "optimizer stage",
     ("rmsprop", "adagrad", "sgd", "adam", "adamax", "nadam", "radam", "adadelta"), (1, 3),
@@ -229,14 +240,17 @@ import torch
 class RowNorm(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
+        self.state["pace"] *= 0.8
         for group in self.param_groups:
             for p in (p for p in group["params"] if p.grad is not None):
                 mean = self.state[p].setdefault("columns", torch.zeros(p.shape[-1]))
                 mean.lerp_(p.grad.flatten(0, -2).square().mean(0), 0.5)
-                p.sub_(group["lr"] * p.grad / (mean.sqrt() + 1e-3))
+                p.sub_(group["lr"] * self.state["pace"] * p.grad / (mean.sqrt() + 1e-3))
 
 def create(params, lr, weight_decay):
-    return RowNorm(params, {"lr": lr})
+    optimizer = RowNorm(params, {"lr": lr})
+    optimizer.state["pace"] = torch.ones(1)  # state that belongs to no parameter
+    return optimizer
 """
 
 

@@ -12,8 +12,9 @@ from conftest import ROOT
 from safetensors.torch import load_file
 from torch import nn
 
-from nanokimi import MasterWeights, checkpoint, report, scale, shard_muon
+from nanokimi import MasterWeights, Muon, checkpoint, report, scale, shard_muon
 from nanokimi.errors import UserError
+from nanokimi.packing import pack
 from nanokimi.scale.moments import FP8, from_fp8, round_stochastically, to_fp8
 from train import build_model, build_optimizer, train
 
@@ -102,6 +103,21 @@ def test_every_memory_setting_may_change_on_resuming(tiny, capsys):
     assert "offload=both does nothing" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("moment", ["first_moment", "second_moment"])
+def test_a_bf16_moment_resumes_in_fp32(tiny, moment):
+    half = train(tiny(max_iters=1, **{moment: "bfloat16"}))
+    whole = train(tiny(max_iters=2, init_from="resume"))
+    saved = load_file(checkpoint.find(tiny().out_dir).path / "optimizer.safetensors")
+    assert {t.dtype for t in saved.values()} == {torch.float32}
+    assert whole["optimizer_bytes"] > half["optimizer_bytes"]
+
+
+@pytest.mark.parametrize("key", [(2, 3), torch.ones(1)], ids=["tuple", "tensor"])
+def test_state_that_could_not_be_read_back_is_refused_by_name(key):
+    with pytest.raises(UserError, match="cannot save the optimizer's 0/cache"):
+        pack({"cache": {key: 1}}, "0", {})
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_updates_too_small_for_bf16_add_up_in_the_masters(tiny, dtype):
     world, model, optimizer = prepared(tiny(master_weights=True, learning_rate=2e-4, dtype=dtype))
@@ -177,6 +193,14 @@ def test_the_wrapper_keeps_edits_to_the_model():
     optimizer.step()
     assert torch.equal(model.weight, edited)
     assert torch.equal(optimizer.masters[model.weight][1:], before[1:])
+
+
+def test_shard_muon_keeps_a_replaced_orthogonalize():
+    p = nn.Parameter(torch.ones(2, 3))
+    muon, p.grad = Muon([p], weight_decay=0), torch.ones(2, 3)
+    muon.orthogonalize = lambda stack, group: 0 * stack
+    shard_muon(muon).step(), muon.step()
+    assert (p == 1).all()
 
 
 def test_shard_muon_refuses_other_optimizers():

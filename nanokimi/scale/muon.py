@@ -69,6 +69,7 @@ def muon_update(
         if not local(p).numel() and not state:  # more ranks than rows
             state["momentum"] = cut_like(p, torch.zeros_like(local(p)))
 
+    orthogonalize = muon.orthogonalize  # which a user may have replaced
     for ranks, jobs in kinds.items():
         directions: list[Tensor] = []
         if ranks is not None:
@@ -77,7 +78,7 @@ def muon_update(
             if mine := [job for job in jobs if local(job[0]).numel()]:
                 on_own_rows(rule, group, *map(list, zip(*mine)))
         finally:
-            vars(muon).pop("orthogonalize", None)
+            muon.orthogonalize = orthogonalize
         if ranks is not None:
             add_whole_updates(muon, group, [job[0] for job in jobs], directions, ranks)
 

@@ -21,7 +21,7 @@ class Replicas(Ranks):
     def adapt(self, optimizer: Any) -> Any:
         self.owners = self.deal(optimizer)
         for part in parts(optimizer):
-            for p in [p for p in part.state if not self.updates(p)]:
+            for p in [p for p in self.owners if p in part.state and not self.updates(p)]:
                 del part.state[p]  # Adagrad makes its state before the first step
         optimizer = super().adapt(optimizer)
         # DDP gets the parameters and the forward pass, and leaves the model its own object.
