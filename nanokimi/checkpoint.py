@@ -6,7 +6,7 @@ A checkpoint is the folder RUN/checkpoints/step-N. docs/runs.md describes the fo
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -209,9 +209,16 @@ def find(out_dir: str | Path, which: str = "latest") -> Checkpoint:
     return latest
 
 
+def is_a_run(folder: Path) -> bool:
+    """Other programs write files called config.json too."""
+    with suppress(OSError, ValueError, TypeError):
+        return {"init_from", "qk_clip"} <= set(json.loads((folder / "config.json").read_bytes()))
+    return bool(steps(folder))
+
+
 def find_run(out_dir: str | Path) -> Path:
     if out_dir:
         return Path(out_dir).expanduser()
-    if not (configs := list(Path("out").glob("*/config.json"))):
+    if not (configs := [x for x in Path("out").glob("*/config.json") if is_a_run(x.parent)]):
         raise UserError("there is no run under out/: train one, or name one with --out_dir")
     return max(configs, key=lambda path: path.stat().st_mtime_ns).parent

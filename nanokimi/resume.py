@@ -1,7 +1,6 @@
 """What a run takes from an earlier one, and which settings may differ from it."""
 
 import json
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -38,17 +37,10 @@ def inherited_settings(asked: dict[str, Any]) -> dict[str, Any]:
     return {name: source.settings[name] for name in (*source.model_config, "tokenizer", "dataset")}
 
 
-def is_a_run(folder: Path) -> bool:
-    """Other programs write files called config.json too."""
-    with suppress(OSError, ValueError, TypeError):
-        return {"init_from", "qk_clip"} <= set(json.loads((folder / "config.json").read_bytes()))
-    return bool(checkpoint.steps(folder))
-
-
 def saved_settings(run: Path) -> dict[str, Any]:
     if checkpoint.steps(run):
         return checkpoint.find(run).settings
-    if not is_a_run(run):
+    if not checkpoint.is_a_run(run):
         raise UserError(f"there is no run to resume in {run}")
     return json.loads((run / "config.json").read_bytes())  # it was stopped before its first save
 

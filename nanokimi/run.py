@@ -50,7 +50,7 @@ class Run:
 
     def refuse_to_overwrite(self) -> None:
         taken = [name for name in FILES if (self.dir / name).exists()]
-        if taken and not resume.is_a_run(self.dir):
+        if taken and not checkpoint.is_a_run(self.dir):
             raise UserError(f"{self.dir} has a {taken[0]} that is not a run's: use another out_dir")
         if taken and not (self.resuming or self.cfg.overwrite):
             raise UserError(

@@ -22,6 +22,7 @@ import sample
 from nanokimi import checkpoint, report, settings
 from nanokimi.errors import Interrupted, UserError
 from nanokimi.resume import inherited_settings
+from nanokimi.export import ExportSettings, export
 from nanokimi.run import Run, stop_signals
 from train import Settings, train
 
@@ -209,6 +210,7 @@ def test_without_out_dir_runs_get_new_folders_and_the_newest_is_found(tiny, tmp_
         checkpoint.find("")
     train(tiny(out_dir="", max_iters=1)), train(tiny(out_dir="", max_iters=2))
     train(tiny(out_dir="out/comparison/runs/a", max_iters=3))
+    export(ExportSettings(to="out/exported"))  # which has a config.json too
     assert checkpoint.find("").step == 2
     train(from_flags(init_from="resume", max_iters=4))
     assert sorted(checkpoint.find(run).step for run in Path("out").glob("2*")) == [1, 4]
