@@ -142,7 +142,7 @@ def bench_training(device: torch.device) -> list[Row]:
         text = Path(folder, "text.txt")
         text.write_text(Path(__file__).read_text(encoding="utf-8") * 4, encoding="utf-8")
         flags = dict(dataset=text, out_dir=folder, device=str(device), quiet=True)
-        flags |= dict(max_iters=steps, log_interval=4, eval_interval=0, short_fraction=0)
+        flags |= dict(max_iters=steps, log_interval=4, eval_interval=0, short_context_fraction=0)
         cfg = checks.checked(settings.load(Settings, [f"config/shakespeare_{config}.py"], flags))
         last = train(cfg)
         warm = report.read_metrics(Path(folder))[1]

@@ -62,8 +62,8 @@ class Settings(ModelConfig):
     warmup_iters: int = 10  # steps of linear warm-up
     decay_fraction: float = 0.6  # the share of the steps after warm-up over which wsd decays
     min_lr_fraction: float = 0.0  # where the decay ends, as a share of the peak rate
-    short_fraction: float = 0.0  # the share of the steps, at the start, with shorter sequences
-    short_factor: int = 4  # how many times shorter; such a step has that many times more
+    short_context_fraction: float = 0.0  # the share of the steps, at the start, with less context
+    short_context_factor: int = 4  # how many times less; a step keeps its number of tokens
     # what is shown and kept
     log_interval: int = 10  # steps between lines of metrics.jsonl
     eval_interval: int = 200  # steps between evaluations (0: only at the end)
@@ -78,8 +78,8 @@ class Settings(ModelConfig):
     # more devices and less memory: see docs/scaling.md
     zero_stage: Literal[0, 1, 2, 3] = 0  # under torchrun, shard state (1), gradients, weights (3)
     master_weights: bool = False  # bf16 weights, with fp32 copies for the optimizer
-    first_moment: Literal["float32", "bfloat16", "float8"] = "float32"  # how momentum is stored
-    second_moment: Literal["float32", "bfloat16"] = "float32"  # how AdamW's squares are stored
+    first_moment_dtype: Literal["float32", "bfloat16", "float8"] = "float32"  # of the momentum
+    second_moment_dtype: Literal["float32", "bfloat16"] = "float32"  # of AdamW's squares
     offload: Literal["none", "first", "second", "both"] = "none"  # moments kept in host memory
     activation_checkpointing: bool = False  # run each block again instead of keeping its results
 
@@ -101,8 +101,8 @@ def lr_factor(step: int, cfg: Settings) -> float:
 
 def context_length(step: int, cfg: Settings) -> int:
     """Attention is cheaper on short sequences, so a run with a long context may start on them."""
-    short = step <= cfg.short_fraction * cfg.max_iters
-    return cfg.block_size // cfg.short_factor if short else cfg.block_size
+    short = step <= cfg.short_context_fraction * cfg.max_iters
+    return cfg.block_size // cfg.short_context_factor if short else cfg.block_size
 
 
 def build_model(cfg: Settings, vocab_size: int) -> Kimi:

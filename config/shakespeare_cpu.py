@@ -18,8 +18,8 @@ expert_dim = 56
 embed_std = 0.18
 
 max_iters = 1550
-short_fraction = 0.4
-short_factor = 5
+short_context_fraction = 0.4
+short_context_factor = 5
 batch_size = 10
 learning_rate = 0.011
 adamw_learning_rate = 0.011

@@ -8,9 +8,9 @@ from nanokimi.errors import UserError
 
 # Any number that is not named here may be 0 or more.
 ABOVE_ZERO = """block_size n_layer n_head rope_theta batch_size gradient_accumulation_steps
-    ns_steps short_factor num_samples top_p""".split()  # noqa: SIM905
+    ns_steps short_context_factor num_samples top_p""".split()  # noqa: SIM905
 BELOW_ONE = ["dropout", "momentum", "beta1", "beta2"]
-UP_TO_ONE = ["decay_fraction", "short_fraction", "min_lr_fraction", "top_p"]
+UP_TO_ONE = ["decay_fraction", "short_context_fraction", "min_lr_fraction", "top_p"]
 SHRINK = (
     "lower batch_size (and raise gradient_accumulation_steps, which keeps the result), "
     "or block_size, n_embd, n_layer or n_experts; activation_checkpointing and zero_stage "
@@ -36,11 +36,12 @@ def check_ranges(cfg: Any) -> None:
 def checked(cfg: Any) -> Any:
     """The training settings with the model's widths filled in."""
     check_ranges(cfg)
-    if cfg.short_fraction and cfg.block_size % cfg.short_factor:
-        fit = max(n for n in range(1, 17) if cfg.block_size % n == 0 and n < cfg.short_factor)
+    factor = cfg.short_context_factor
+    if cfg.short_context_fraction and cfg.block_size % factor:
+        fit = max(n for n in range(1, 17) if cfg.block_size % n == 0 and n < factor)
         raise UserError(
-            f"short_factor={cfg.short_factor} must divide block_size={cfg.block_size}; "
-            f"short_factor={fit} would, or set short_fraction=0"
+            f"short_context_factor={factor} must divide block_size={cfg.block_size}; "
+            f"short_context_factor={fit} would, or set short_context_fraction=0"
         )
     return cfg.resolved()
 

@@ -14,8 +14,8 @@ MAY_CHANGE = """out_dir init_from overwrite dataset encoding text_field max_iter
     gradient_accumulation_steps learning_rate adamw_learning_rate weight_decay grad_clip
     qk_clip balance_rate dropout schedule warmup_iters decay_fraction min_lr_fraction log_interval
     eval_interval eval_tokens checkpoint_interval sample_tokens quiet device dtype compile
-    zero_stage master_weights first_moment second_moment offload activation_checkpointing
-    short_fraction short_factor ns_backend
+    zero_stage master_weights first_moment_dtype second_moment_dtype offload
+    activation_checkpointing short_context_fraction short_context_factor ns_backend
     """.split()  # noqa: SIM905
 NOT_IN_THE_WEIGHTS = ("block_size", "dropout", "embed_std")  # fine-tuning may change these
 

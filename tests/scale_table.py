@@ -19,11 +19,11 @@ from train import Settings  # noqa: E402
 MODEL = dict(n_layer=8, n_head=4, n_embd=256, n_experts=8, experts_per_token=2, block_size=128)
 RUN = dict(batch_size=2, gradient_accumulation_steps=4, max_iters=2, tokenizer="byte")
 RUN |= dict(device="cpu", quiet=True, sample_tokens=0, overwrite=True)
-SMALL = dict(first_moment="float8", second_moment="bfloat16")
+SMALL = dict(first_moment_dtype="float8", second_moment_dtype="bfloat16")
 ROWS = [
     (1, {}),
     (1, dict(master_weights=True)),
-    (1, dict(first_moment="bfloat16", second_moment="bfloat16")),
+    (1, dict(first_moment_dtype="bfloat16", second_moment_dtype="bfloat16")),
     (1, SMALL),
     (1, dict(activation_checkpointing=True)),
     *[(4, dict(zero_stage=stage)) for stage in range(4)],

@@ -21,8 +21,8 @@ from filelock import FileLock
 import sample
 from nanokimi import checkpoint, report, settings
 from nanokimi.errors import Interrupted, UserError
-from nanokimi.resume import inherited_settings
 from nanokimi.export import ExportSettings, export
+from nanokimi.resume import inherited_settings
 from nanokimi.run import Run, stop_signals
 from train import Settings, train
 

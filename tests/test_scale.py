@@ -32,7 +32,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's lo
 HARD = dict(batch_size=7, gradient_accumulation_steps=2, qk_clip=0.3, balance_rate=0.02)
 HARD |= dict(max_iters=4, log_interval=1, eval_interval=2, eval_tokens=100, grad_clip=0.5)
 HARD |= dict(n_layer=2, n_dense_layers=1, experts_per_token=2, learning_rate=0.02, q_rank=10)
-SMALL = dict(master_weights=True, first_moment="float8", second_moment="bfloat16")
+SMALL = dict(master_weights=True, first_moment_dtype="float8", second_moment_dtype="bfloat16")
 SMALL |= dict(activation_checkpointing=True)
 STAGES = range(4)
 
@@ -266,8 +266,8 @@ def test_a_plug_in_gets_whole_matrices_or_is_refused(hard, ranks, tmp_path):
         observed, hard("masters", optimizer=str(path), zero_stage=1, master_weights=True)
     )
     assert masters[0]["val_loss"] == pytest.approx(lines(alone)[-1]["val_loss"], abs=0.01)
-    with pytest.raises(UserError, match="first_moment=float8 needs optimizer=muon or adamw"):
-        observed(hard("small", optimizer=str(path), first_moment="float8"))
+    with pytest.raises(UserError, match="first_moment_dtype=float8 needs optimizer=muon or adamw"):
+        observed(hard("small", optimizer=str(path), first_moment_dtype="float8"))
 
 
 def test_a_missing_or_damaged_shard_is_named(hard, ranks):

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an 
 
 BASE = dict(device="cuda", ns_backend="torch", n_embd=64, max_iters=4, learning_rate=0.01)
 BASE |= dict(gradient_accumulation_steps=2, batch_size=16, qk_clip=0.5, eval_interval=2)
-SMALL = dict(master_weights=True, first_moment="float8", second_moment="bfloat16")
+SMALL = dict(master_weights=True, first_moment_dtype="float8", second_moment_dtype="bfloat16")
 SMALL |= dict(offload="both", activation_checkpointing=True)
 
 
@@ -96,7 +96,7 @@ def test_fp16_and_the_automatic_back_end_run_sharded(tiny, as_rank):
 def test_offloaded_moments_are_pinned_and_change_nothing(tiny, offload):
     results = []
     for where in ("none", offload):
-        _, model, optimizer = stepper(tiny(**BASE, first_moment="float8", offload=where))
+        _, model, optimizer = stepper(tiny(**BASE, first_moment_dtype="float8", offload=where))
         for _ in range(3):
             for p in model.parameters():
                 p.grad = torch.randn_like(p)

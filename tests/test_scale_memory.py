@@ -65,7 +65,7 @@ def test_a_blocks_largest_value_is_not_cut_off(peak):
 @pytest.mark.parametrize("first", ["bfloat16", "float8"])
 def test_a_slow_average_does_not_stall(tiny, first):
     """With beta = 0.999, rounding to nearest, or with the same noise each step, gets stuck."""
-    slow = dict(beta1=0.999, beta2=0.999, first_moment=first, second_moment="bfloat16")
+    slow = dict(beta1=0.999, beta2=0.999, first_moment_dtype=first, second_moment_dtype="bfloat16")
     world, p = scale.join(cfg := tiny(optimizer="adamw", **slow)), nn.Parameter(torch.ones(4096))
     optimizer = world.adapt(build_optimizer(nn.ParameterList([p]), cfg))
     p.grad = torch.linspace(1, 1.3, 4096)
@@ -85,15 +85,15 @@ def test_small_moments_take_the_bytes_they_should_in_memory_and_on_disk(tiny):
         return [sum(t.nbytes for k, t in tensors.items() if w in k) for w in ("momentum", "_sq")]
 
     momentum, squares = saved("fp32")
-    assert saved("bf16", first_moment="bfloat16") == [momentum / 2, squares]
-    small = saved("fp8", first_moment="float8", second_moment="bfloat16")
+    assert saved("bf16", first_moment_dtype="bfloat16") == [momentum / 2, squares]
+    small = saved("fp8", first_moment_dtype="float8", second_moment_dtype="bfloat16")
     assert 0.25 < small[0] / momentum <= 0.27 and small[1] == squares / 2
 
 
 def test_every_memory_setting_may_change_on_resuming(tiny, capsys):
     plain, changing = tiny("plain", max_iters=2), tiny("changing", max_iters=2)
     train(plain), train(changing)
-    small = dict(master_weights=True, first_moment="float8", second_moment="bfloat16")
+    small = dict(master_weights=True, first_moment_dtype="float8", second_moment_dtype="bfloat16")
     small |= dict(offload="both", activation_checkpointing=True, zero_stage=3)
     for end, changes in [(4, small), (6, {})]:
         expected = train(replace(plain, init_from="resume", max_iters=end))
@@ -103,7 +103,7 @@ def test_every_memory_setting_may_change_on_resuming(tiny, capsys):
     assert "offload=both does nothing" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("moment", ["first_moment", "second_moment"])
+@pytest.mark.parametrize("moment", ["first_moment_dtype", "second_moment_dtype"])
 def test_a_bf16_moment_resumes_in_fp32(tiny, moment):
     half = train(tiny(max_iters=1, **{moment: "bfloat16"}))
     whole = train(tiny(max_iters=2, init_from="resume"))

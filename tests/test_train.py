@@ -131,12 +131,12 @@ def test_short_steps_come_first_and_keep_the_number_of_tokens(tiny, monkeypatch)
         return forward(model, x, y)
 
     monkeypatch.setattr(Kimi, "forward", watched)
-    train(tiny(max_iters=5, short_fraction=0.4, short_factor=2))
+    train(tiny(max_iters=5, short_context_fraction=0.4, short_context_factor=2))
     assert shapes == [(8, 8)] * 2 + [(4, 16)] * 3
 
 
 def test_accumulation_is_the_same_step_as_a_larger_batch(tiny):
-    shared = dict(qk_clip=0.5, log_interval=1, max_iters=4, short_fraction=0.5)
+    shared = dict(qk_clip=0.5, log_interval=1, max_iters=4, short_context_fraction=0.5)
     whole = tiny("whole", batch_size=6, **shared)
     pieces = tiny("pieces", batch_size=2, gradient_accumulation_steps=3, **shared)
     train(whole), train(pieces)
@@ -213,7 +213,7 @@ def test_divergence_stops_and_keeps_the_last_good_checkpoint(tiny, rate):
         (dict(n_embd=2**20), "GB.*batch_size"),
         (dict(batch_size=10**10), "GB.*batch_size"),
         (dict(n_layer=10**9), "GB.*n_layer"),
-        (dict(short_fraction=0.5, short_factor=5), "must divide block_size=16; short_factor=4"),
+        (dict(short_context_fraction=0.5, short_context_factor=5), "must divide .*=16; .*factor=4"),
         (dict(dropout=1.0), "dropout must be below 1"),
         (dict(batch_size=0), "batch_size must be above 0"),
         (dict(learning_rate=math.nan), "learning_rate must be"),

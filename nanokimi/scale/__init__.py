@@ -24,7 +24,7 @@ from nanokimi.scale.moments import DTYPES, Moments
 __all__ = ["Holder", "World", "is_ours", "join", "local", "one_voice", "parts"]
 
 T = TypeVar("T")
-PLAIN_STATE = {"first_moment": "float32", "second_moment": "float32", "offload": "none"}
+PLAIN_STATE = {"first_moment_dtype": "float32", "second_moment_dtype": "float32", "offload": "none"}
 
 
 class Holder:
@@ -88,8 +88,8 @@ class World(Holder):
                 "master_weights keeps bf16 weights, which dtype=float16 cannot use: "
                 "set dtype=bfloat16 or float32, or master_weights=false"
             )
-        if cfg.first_moment == "float8" and self.device.type == "mps":
-            raise UserError("device=mps has no first_moment=float8: use first_moment=bfloat16")
+        if cfg.first_moment_dtype == "float8" and self.device.type == "mps":
+            raise UserError("device=mps has no first_moment_dtype=float8: use bfloat16")
         if cfg.offload != "none" and self.device.type != "cuda" and self.rank == 0:
             note(f"offload={cfg.offload} does nothing: the {self.device.type} uses host memory")
 
@@ -198,7 +198,7 @@ class World(Holder):
     def memory_needed(self, parameters: int, activations: int) -> int:
         """A low estimate of one rank's bytes, for weights, gradients, one moment and the rest."""
         cfg, on_host = self.cfg, self.device.type == "cuda" and self.cfg.offload != "none"
-        state = 4 * cfg.master_weights + (0 if on_host else DTYPES[cfg.first_moment].itemsize)
+        state = 4 * cfg.master_weights + (0 if on_host else DTYPES[cfg.first_moment_dtype].itemsize)
         model = 4 if cfg.master_weights else 8
         dealt = state * (cfg.zero_stage >= 1) + model * (cfg.zero_stage >= 2)
         each = model + state - dealt + dealt / self.size

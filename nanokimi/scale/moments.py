@@ -57,7 +57,10 @@ class Moments:
 
     def __init__(self, cfg: Any, device: torch.device) -> None:
         self.device, self.seed, self.rng = device, cfg.seed, torch.Generator(device)
-        self.dtypes = {"first": DTYPES[cfg.first_moment], "second": DTYPES[cfg.second_moment]}
+        self.dtypes = {
+            "first": DTYPES[cfg.first_moment_dtype],
+            "second": DTYPES[cfg.second_moment_dtype],
+        }
         self.offload = cfg.offload if device.type == "cuda" else "none"
 
     def attach(self, optimizer: Any) -> None:

@@ -38,7 +38,7 @@ class Replicas(Ranks):
     def deal(self, optimizer: Any) -> dict[Tensor, int]:
         """The parameter with the most state first, each to the rank that has least so far."""
         first, second = (
-            DTYPES[x].itemsize for x in (self.cfg.first_moment, self.cfg.second_moment)
+            DTYPES[x].itemsize for x in (self.cfg.first_moment_dtype, self.cfg.second_moment_dtype)
         )
         sizes = dict.fromkeys(self.model.parameters(), 0)
         for group in optimizer.param_groups:
