@@ -6,7 +6,6 @@ python docs/figures.py                            also prints the numbers that t
 import os
 import sys
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,6 +22,7 @@ from matplotlib.figure import Figure
 from data import load_dataset
 from data.batches import train_batch
 from nanokimi import report, settings
+from nanokimi.backend import why_no_kernel
 from nanokimi.errors import plain_errors
 from optimizer import newton_schulz
 from train import Settings, build_model, build_optimizer, train
@@ -184,8 +184,8 @@ def main(options: FigureSettings) -> None:
     cfg = Settings(**TOUR, dataset=options.dataset, max_iters=max(8, options.max_iters))
     Path(options.to).mkdir(parents=True, exist_ok=True)
     for draw in (singular_values, spectrum, qk_clip, expert_load, latent_cache, triangle):
-        if draw is triangle and not find_spec("triton"):
-            print("triangle.png stays as it is: it needs Triton, which exists for Linux only")
+        if draw is triangle and (reason := why_no_kernel(torch.device("cpu"))):
+            print(f"triangle.png stays as it is: {reason}")
         else:
             draw(cfg).savefig(Path(options.to, f"{draw.__name__}.png"), dpi=110)
 

@@ -6,8 +6,10 @@ import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 Product = Callable[..., Tensor]
 
@@ -18,11 +20,19 @@ def why_no_kernel(device: torch.device) -> str | None:
     if find_spec("triton") is None:
         return "Triton is not installed (it exists for Linux only)"
     if os.environ.get("TRITON_INTERPRET") == "1":
-        return None
+        return why_no_interpreter()
     if device.type != "cuda":
         return f"it needs an NVIDIA GPU, and the device is {device.type}"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return f"it needs Ampere or newer, and {torch.cuda.get_device_name(device)} is older"
+    return None
+
+
+def why_no_interpreter() -> str | None:
+    import triton
+
+    if TorchVersion(triton.__version__) < "3.7" and TorchVersion(np.__version__) >= "2.4":
+        return f"the interpreter of Triton {triton.__version__} needs a numpy older than 2.4"
     return None
 
 

@@ -5,10 +5,8 @@ import os
 import re
 import subprocess
 
-import numpy
 import pytest
 import torch
-from packaging.version import Version
 from spectra import decaying, exact, relative_error
 
 import optimizer
@@ -16,7 +14,6 @@ from nanokimi import backend
 from optimizer import Muon, newton_schulz
 
 triton = pytest.importorskip("triton", reason="Triton exists for Linux only")
-NEW_NUMPY = Version(numpy.__version__) >= Version("2.4")
 has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 
 
@@ -31,8 +28,8 @@ def fresh_kernel(monkeypatch, interpreted):
 def device(request):
     if request.param == "cuda" and not has_gpu:
         pytest.skip("needs an NVIDIA GPU, Ampere or newer")
-    if request.param == "cpu" and Version(triton.__version__) < Version("3.7") and NEW_NUMPY:
-        pytest.skip("this Triton's interpreter cannot run a loop under numpy 2.4 or newer")
+    if request.param == "cpu" and (reason := backend.why_no_interpreter()):
+        pytest.skip(reason)
     return request.param
 
 

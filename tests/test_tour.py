@@ -15,6 +15,7 @@ from matplotlib.image import imread
 
 import sample
 from nanokimi import checkpoint
+from nanokimi.backend import why_no_interpreter
 from nanokimi.errors import UserError
 from nanokimi.export import ExportSettings, export
 from optimizer import split_parameters
@@ -117,7 +118,8 @@ def test_one_command_draws_every_picture_of_the_tour(text, tmp_path):
     shown = set(re.findall(r"\(images/(.*?)\)", (DOCS / "tour.md").read_text(encoding="utf-8")))
     assert all((DOCS / "images" / name).is_file() for name in shown)
     drawn = {path.name for path in folder.iterdir()}
-    assert drawn == shown - (set() if find_spec("triton") else {"triangle.png"})
+    interpreted = find_spec("triton") and not why_no_interpreter()
+    assert drawn == shown - (set() if interpreted else {"triangle.png"})
     assert all(imread(folder / name)[..., :3].std() > 0.05 for name in drawn)
 
 
