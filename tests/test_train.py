@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 
 import sample
-from data import load_dataset
+from data import dataset_for, load_dataset
 from data.batches import train_batch, val_windows
 from model import Kimi
-from nanokimi import checkpoint, device
+from nanokimi import checkpoint, checks, device, scale
 from nanokimi.errors import Diverged, UserError
 from nanokimi.report import read_metrics
 from optimizer import create_optimizer
@@ -204,6 +204,19 @@ def test_divergence_stops_and_keeps_the_last_good_checkpoint(tiny, rate):
     torch.testing.assert_close(weights(cfg), good, rtol=0, atol=0)
     assert math.isfinite(train(replace(cfg, init_from="resume", max_iters=8))["val_loss"])
     json.dumps(lines(cfg), allow_nan=False)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_ranks_of_one_machine_must_fit_its_memory_together(tiny, monkeypatch, device):
+    cfg = tiny(n_embd=256).resolved()
+    data, world = dataset_for(cfg), scale.World(cfg)
+    weights = sum(p.nbytes for p in build_model(cfg, data.tokenizer.vocab_size).parameters())
+    world.device = torch.device(device)
+    monkeypatch.setattr(checks, "total_memory", lambda _: 6 * weights)
+    checks.check_fit(cfg, data, world)
+    world.ranks_here = 8
+    with pytest.raises(UserError, match="the cpu has.*nproc_per_node"):
+        checks.check_fit(cfg, data, world)
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,8 @@ class Holder:
 class World(Holder):
     """One process on one device."""
 
+    ranks_here = 1  # on this machine
+
     def __init__(self, cfg: Any) -> None:
         super().__init__()
         self.cfg, self.backend, self.device = cfg, cfg.ns_backend, self.pick_device(cfg.device)

@@ -21,6 +21,7 @@ T = TypeVar("T")
 class Ranks(World):
     def __init__(self, cfg: Any) -> None:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         super().__init__(cfg)
         if not dist.is_initialized():
             dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
@@ -29,7 +30,7 @@ class Ranks(World):
         self.agree(mine | {"dataset": None})  # the text may lie elsewhere, if it is the same text
 
     def pick_device(self, name: str) -> torch.device:
-        device, here = pick_device(name), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        device, here = pick_device(name), self.ranks_here
         if device.type == "mps":  # which torch.distributed cannot use
             if name == "auto":
                 return pick_device("cpu")
