@@ -94,9 +94,9 @@ def test_a_change_to_attention(follow, tmp_path, monkeypatch, capsys):
 
 def test_your_own_data(follow, capsys):
     follow(section("modifying.md", "Your own data"), batch_size=128, max_iters=2)
-    assert capsys.readouterr().out.startswith("kimis>")
+    assert capsys.readouterr().out.startswith("<kimis>")
     _, tokenizer = sample.load("out/words")
-    assert tokenizer.decode(range(tokenizer.eot)) == ">abcdefghijklmnopqrstuvwxyz"
+    assert tokenizer.decode(range(tokenizer.eot)) == "<>abcdefghijklmnopqrstuvwxyz"
 
 
 def test_the_export_page_loads_its_model(tiny, tmp_path, monkeypatch, capsys):
