@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,17 @@ def seconds(jobs: Jobs, device: torch.device, budget: float = 0.5) -> dict[str, 
     return {name: statistics.median(t[1:]) for name, t in times.items()}  # the first warms up
 
 
+@cache
+def emulates_bf16(device: torch.device) -> bool:
+    """Many CPUs do, and are then dozens of times slower in it than in fp32."""
+    if device.type != "cpu":
+        return False
+    A = torch.randn(256, 256)
+    jobs: Jobs = {str(X.dtype): partial(torch.mm, X, X) for X in (A, A.bfloat16())}
+    fp32, bf16 = seconds(jobs, device, 0.05).values()
+    return bf16 > 4 * fp32
+
+
 def plain_newton_schulz(G: Tensor) -> Tensor:
     """The baseline: the textbook iteration on one matrix, in the precision that it is given."""
     X = G.T if G.size(0) > G.size(1) else G
@@ -58,6 +69,10 @@ def plain_newton_schulz(G: Tensor) -> Tensor:
         A = X @ X.T
         X = 3.4445 * X + (-4.7750 * A + 2.0315 * A @ A) @ X
     return X.T if G.size(0) > G.size(1) else X
+
+
+def one_by_one(stack: Tensor) -> list[Tensor]:
+    return [plain_newton_schulz(G) for G in stack]
 
 
 @torch.no_grad()
@@ -87,21 +102,15 @@ def bench_newton_schulz(device: torch.device) -> list[Row]:
         stack = G.repeat(count, 1, 1)
         jobs: Jobs = {name: partial(newton_schulz, stack, backend=name) for name in backends}
         if cols < 2048:
-            jobs["plain fp32"] = partial(lambda Gs: [plain_newton_schulz(G) for G in Gs], stack)
+            jobs["plain fp32"] = partial(one_by_one, stack)
+            if not emulates_bf16(device):  # what torch.optim.Muon does
+                jobs["plain bf16"] = partial(one_by_one, stack.bfloat16())
         flops = count * (20 * rows**2 * cols + 10 * rows**3)  # the plain iteration's
         for name, took in seconds(jobs, device, 0.2).items():
             error = float((jobs[name]()[0].cpu() - exact).norm() / exact.norm())
             row = {"shape": f"{count} x {rows} x {cols}", "back end": name, "ms": took * 1e3}
             table.append(row | {"error": error, "% of matmul peak": 100 * flops / took / peak})
     return table
-
-
-def emulates_bf16() -> bool:
-    A = torch.randn(256, 256)
-    times = seconds(
-        {str(X.dtype): partial(torch.mm, X, X) for X in (A, A.bfloat16())}, A.device, 0.05
-    )
-    return times["torch.bfloat16"] > 4 * times["torch.float32"]
 
 
 def bench_optimizers(device: torch.device) -> list[Row]:
@@ -125,7 +134,7 @@ def bench_optimizers(device: torch.device) -> list[Row]:
         jobs["fused AdamW"] = torch.optim.AdamW(params, fused=True).step
         # torch's Muon is always bf16. A CPU that emulates it can take a minute a step on the
         # larger model, so there it is timed on three of the smallest matrices alone.
-        part = "GPT-2" in model and device.type == "cpu" and emulates_bf16()
+        part = "GPT-2" in model and emulates_bf16(device)
         name = "torch.optim.Muon" + ", on 3 matrices of 24" * part
         jobs[name] = torch.optim.Muon(params[1:12:4] if part else params).step
         times = seconds(jobs, device)

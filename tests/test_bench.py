@@ -32,4 +32,5 @@ def test_every_table_is_printed_and_written(monkeypatch, tmp_path, capsys):
     results, out = json.loads((tmp_path / "bench.json").read_text()), capsys.readouterr().out
     for title in ("training", "sampling", "newton_schulz", "optimizers"):
         assert results[title] and f"\n{title}\n" in out
-    assert all(0 < row["error"] < 1e-3 for row in results["newton_schulz"])
+    for row in results["newton_schulz"]:
+        assert 0.01 < row["error"] < 0.3 if "bf16" in row["back end"] else 0 < row["error"] < 1e-3
