@@ -172,7 +172,10 @@ def compiled(cfg):
 
 def example(code):
     """Run a block of the docs, and return its losses."""
-    with mock.patch.object(dist, "init_process_group"), mock.patch("builtins.print") as printed:
+    keep_group = mock.patch.multiple(
+        dist, init_process_group=mock.Mock(), destroy_process_group=mock.Mock()
+    )
+    with keep_group, mock.patch("builtins.print") as printed:
         exec(code, {})
     return [call.args[0] for call in printed.call_args_list]
 

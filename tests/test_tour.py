@@ -93,7 +93,7 @@ def test_a_change_to_attention(follow, tmp_path, monkeypatch, capsys):
 
 
 def test_your_own_data(follow, capsys):
-    follow(section("modifying.md", "Your own data"), batch_size=128, max_iters=2)
+    follow(section("modifying.md", "Your own data"), max_iters=2)
     assert capsys.readouterr().out.startswith("<kimis>")
     _, tokenizer = sample.load("out/words")
     assert tokenizer.decode(range(tokenizer.eot)) == "<>abcdefghijklmnopqrstuvwxyz"
