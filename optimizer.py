@@ -25,6 +25,22 @@ SCALINGS: dict[str, Callable[[int, int], float]] = {
 }
 
 
+def plain_iteration(X: Tensor, triples: Triples, product: Product) -> Tensor:
+    """A step keeps U and V, and sends each singular value s to a s + b s^3 + c s^5."""
+    for a, b, c in triples:
+        A = product(X, X.mT)  # X X^T
+        B = product(A, A, alpha=c, addend=A, beta=b)  # b A + c A^2
+        X = torch.baddbmm(X, B, X, beta=a)  # a X + B X
+    return X
+
+
+def symmetric_product(
+    A: Tensor, B: Tensor, alpha: float = 1.0, addend: Tensor | None = None, beta: float = 1.0
+) -> Tensor:
+    """alpha A B + beta addend, known to be symmetric. The kernel computes only half of it."""
+    return A @ B if addend is None else torch.baddbmm(addend, A, B, alpha=alpha, beta=beta)
+
+
 def newton_schulz(
     G: Tensor,
     steps: int = 5,
@@ -47,22 +63,6 @@ def newton_schulz(
         product = pick_product(backend, X, trial=lambda p: iterate(X, triples, p))
         X = iterate(X, triples, product)
     return G.new_empty(G.shape).copy_((X.mT if tall else X).view(G.shape))
-
-
-def plain_iteration(X: Tensor, triples: Triples, product: Product) -> Tensor:
-    """A step keeps U and V, and sends each singular value s to a s + b s^3 + c s^5."""
-    for a, b, c in triples:
-        A = product(X, X.mT)  # X X^T
-        B = product(A, A, alpha=c, addend=A, beta=b)  # b A + c A^2
-        X = torch.baddbmm(X, B, X, beta=a)  # a X + B X
-    return X
-
-
-def symmetric_product(
-    A: Tensor, B: Tensor, alpha: float = 1.0, addend: Tensor | None = None, beta: float = 1.0
-) -> Tensor:
-    """alpha A B + beta addend, known to be symmetric. The kernel computes only half of it."""
-    return A @ B if addend is None else torch.baddbmm(addend, A, B, alpha=alpha, beta=beta)
 
 
 def muon_directions(grads: list, momenta: list, beta: float, nesterov: bool) -> list[Tensor]:
