@@ -67,12 +67,16 @@ def check_fit(cfg: Any, data: Any, world: Any) -> None:
     per_token = 3 * vocab + cfg.n_layer * (6 * C + 5 * heads) + 4 * hidden
     batch = 8 * cfg.batch_size * cfg.gradient_accumulation_steps * cfg.block_size
     needed = batch + world.memory_needed(parameters, cfg.batch_size * cfg.block_size * per_token)
+    check_memory(world.device, needed, SHRINK)
     # The ranks of one machine share its memory, and each first builds the whole model there.
-    host = world.ranks_here * max(4 * parameters, needed * (world.device.type == "cpu"))
-    fewer = "; or lower --nproc_per_node" * (world.ranks_here > 1)
-    for device, size, advice in [(world.device, needed, ""), (torch.device("cpu"), host, fewer)]:
-        if size > (total := total_memory(device)):
-            raise UserError(
-                f"these sizes need over {size / 1e9:,.1f} GB and the {device.type} has "
-                f"{total / 1e9:.1f} GB: {SHRINK}{advice}"
-            )
+    each = max(4 * parameters, needed) if world.device.type == "cpu" else 4 * parameters
+    remedy = f"{SHRINK}; or lower --nproc_per_node" if world.ranks_here > 1 else SHRINK
+    check_memory(torch.device("cpu"), world.ranks_here * each, remedy)
+
+
+def check_memory(device: torch.device, needed: int, remedy: str) -> None:
+    if needed > (total := total_memory(device)):
+        raise UserError(
+            f"these sizes need over {needed / 1e9:,.1f} GB and the {device.type} has "
+            f"{total / 1e9:.1f} GB: {remedy}"
+        )

@@ -69,7 +69,7 @@ def with_arguments(ours: Any, cfg: Any) -> Optimizer:
         if group["use_muon"]:
             group["scaling"] = args.get("scaling", group["scaling"])
         else:
-            group["eps"] = args.get(OUR_ARGS[name][-1], group["eps"])
+            group["eps"] = args.get("adamw_eps" if name == "muon" else "eps", group["eps"])
     return type(ours)(ours.param_groups, cfg.learning_rate)  # which checks the values
 
 
