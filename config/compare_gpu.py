@@ -1,4 +1,4 @@
-# A comparison sized for a laptop GPU with 4 GB. It needs no download.
+# A comparison sized for a laptop GPU with 4 GB. It needs no download. It has not run on a GPU.
 dataset = "python"
 tokenizer = "byte"
 

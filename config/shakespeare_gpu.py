@@ -1,4 +1,5 @@
 # Tiny Shakespeare by characters, sized for a laptop GPU with 4 GB.
+# These values were tuned on an H200 outside train.py; the file itself has not run on a GPU.
 dataset = "shakespeare"
 tokenizer = "char"
 
