@@ -18,10 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from model import Kimi, largest_logits
-from nanokimi import checks, report, settings
+from nanokimi import checks, settings
 from nanokimi.backend import why_no_kernel
 from nanokimi.device import device_name, pick_device, synchronize
 from nanokimi.errors import plain_errors
+from nanokimi.run import report
 from optimizer import Muon, newton_schulz
 from train import Settings, build_model, train
 

@@ -20,11 +20,13 @@ from statistics import mean, median, stdev
 from typing import Any
 
 from data import dataset_for
-from nanokimi import checks, compare_report, plugins, scale, settings, stats
-from nanokimi.compare_report import spell
+from nanokimi import checks, plugins, scale, settings
+from nanokimi.comparison import report as compare_report
+from nanokimi.comparison import stats
+from nanokimi.comparison.report import spell
+from nanokimi.comparison.trials import Trials
 from nanokimi.device import device_name, pick_device
 from nanokimi.errors import UserError, plain_errors
-from nanokimi.trials import Trials
 from train import Settings, build_model, build_optimizer, train
 
 Values = dict[str, Any]

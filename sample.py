@@ -14,10 +14,11 @@ import torch
 
 from data import Tokenizer
 from model import Kimi, ModelConfig
-from nanokimi import checkpoint, settings
+from nanokimi import settings
 from nanokimi.checks import check_ranges
 from nanokimi.device import pick_device
 from nanokimi.errors import UserError, plain_errors
+from nanokimi.run import checkpoint
 
 
 @dataclass

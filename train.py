@@ -17,8 +17,8 @@ from data.batches import train_batch, val_windows
 from model import Kimi, ModelConfig
 from nanokimi import checks, plugins, scale, settings
 from nanokimi.errors import plain_errors
-from nanokimi.resume import inherited_settings
 from nanokimi.run import Run
+from nanokimi.run.resume import inherited_settings
 from optimizer import create_optimizer
 from sample import SampleSettings, sample
 

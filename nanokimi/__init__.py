@@ -6,7 +6,7 @@ from typing import Any
 
 _HERE = Path(__file__).resolve().parent
 _ROOT = _HERE / "_repo" if (_HERE / "_repo").is_dir() else _HERE.parent  # installed, or a clone
-__path__.append(str(_ROOT))
+__path__ += [str(_HERE / "_released"), str(_ROOT)]
 
 _EXPORTS = {
     "Kimi": "model",

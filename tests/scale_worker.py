@@ -19,9 +19,9 @@ from torch.distributed.fsdp import fully_shard
 import nanokimi
 import optimizer
 import train
-from nanokimi import checkpoint, report, scale
+from nanokimi import scale
 from nanokimi.errors import Interrupted, UserError
-from nanokimi.run import Run
+from nanokimi.run import Run, checkpoint, report
 
 LOOPBACK = dict(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 

@@ -13,8 +13,11 @@ from conftest import ROOT, TINY, flags
 
 import compare
 import train
-from nanokimi import checkpoint, compare_report, report, settings, trials
+from nanokimi import settings
+from nanokimi.comparison import report as compare_report
+from nanokimi.comparison import trials
 from nanokimi.errors import Diverged, UserError
+from nanokimi.run import checkpoint, report
 
 PLUGIN = """import torch
 def create(params, lr, weight_decay, gain=0):

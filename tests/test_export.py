@@ -14,10 +14,10 @@ from conftest import ROOT
 import sample
 from data import tokenizer as tokenizers
 from model import Kimi, ModelConfig
-from nanokimi import checkpoint
-from nanokimi import export as module
 from nanokimi.errors import UserError
 from nanokimi.export import ExportSettings, export
+from nanokimi.export import command as module
+from nanokimi.run import checkpoint
 from train import train
 
 transformers = pytest.importorskip("transformers")

@@ -3,8 +3,9 @@ import pytest
 import torch
 
 import train
-from nanokimi import checkpoint, plugins, scale
+from nanokimi import plugins, scale
 from nanokimi.errors import Interrupted, UserError
+from nanokimi.run import checkpoint
 from optimizer import Muon
 
 LR, DECAY, MOMENTUM = 0.03, 0.4, 0.8

@@ -19,11 +19,12 @@ from conftest import ROOT, TINY, flags, script
 from filelock import FileLock
 
 import sample
-from nanokimi import checkpoint, report, settings
+from nanokimi import settings
 from nanokimi.errors import Interrupted, UserError
 from nanokimi.export import ExportSettings, export
-from nanokimi.resume import inherited_settings
-from nanokimi.run import Run, stop_signals
+from nanokimi.run import checkpoint, report
+from nanokimi.run.resume import inherited_settings
+from nanokimi.run.run import Run, stop_signals
 from train import Settings, train
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")

@@ -23,8 +23,8 @@ from scale_worker import (
 )
 
 import sample
-from nanokimi import checkpoint, report
 from nanokimi.errors import Diverged, Interrupted, UserError
+from nanokimi.run import checkpoint, report
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loopback device")
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nanokimi import checkpoint, report, scale
+from nanokimi import scale
+from nanokimi.run import checkpoint, report
 from train import build_model, build_optimizer, train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")

@@ -12,9 +12,10 @@ from conftest import ROOT
 from safetensors.torch import load_file
 from torch import nn
 
-from nanokimi import MasterWeights, Muon, checkpoint, report, scale, shard_muon
+from nanokimi import MasterWeights, Muon, scale, shard_muon
 from nanokimi.errors import UserError
-from nanokimi.packing import pack
+from nanokimi.run import checkpoint, report
+from nanokimi.run.packing import pack
 from nanokimi.scale.moments import FP8, from_fp8, round_stochastically, to_fp8
 from train import build_model, build_optimizer, train
 

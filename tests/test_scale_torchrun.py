@@ -15,7 +15,7 @@ import torch
 from conftest import ROOT, TINY, flags
 from scale_worker import LOOPBACK
 
-from nanokimi import checkpoint, report
+from nanokimi.run import checkpoint, report
 from train import train
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loopback device")

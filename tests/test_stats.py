@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from nanokimi import stats
+from nanokimi.comparison import stats
 
 
 @pytest.mark.parametrize("df", [1, 2, 4, 9, 200])

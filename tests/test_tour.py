@@ -14,10 +14,10 @@ from conftest import ROOT, TINY, flags, script
 from matplotlib.image import imread
 
 import sample
-from nanokimi import checkpoint
 from nanokimi.backend import why_no_interpreter
 from nanokimi.errors import UserError
 from nanokimi.export import ExportSettings, export
+from nanokimi.run import checkpoint
 from optimizer import split_parameters
 from train import train
 

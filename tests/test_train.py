@@ -14,9 +14,10 @@ import sample
 from data import dataset_for, load_dataset
 from data.batches import train_batch, val_windows
 from model import Kimi
-from nanokimi import checkpoint, checks, device, scale
+from nanokimi import checks, device, scale
 from nanokimi.errors import Diverged, UserError
-from nanokimi.report import read_metrics
+from nanokimi.run import checkpoint
+from nanokimi.run.report import read_metrics
 from optimizer import create_optimizer
 from train import Settings, build_model, lr_factor, train
 
@@ -105,7 +106,7 @@ def test_the_clock_stops_for_evaluating_and_saving(tiny, monkeypatch):
     def ticking(work, seconds):
         return lambda *args: now.insert(0, now[0] + seconds) or work(*args)
 
-    monkeypatch.setattr("nanokimi.run.time.perf_counter", lambda: now[0])
+    monkeypatch.setattr("nanokimi.run.run.time.perf_counter", lambda: now[0])
     monkeypatch.setattr(Kimi, "forward", ticking(forward, 1))
     monkeypatch.setattr(checkpoint, "save", ticking(save, 100))
     assert train(tiny(eval_interval=2, checkpoint_interval=1))["train_seconds"] == 6

@@ -21,11 +21,11 @@ from nanokimi.device import device_name, pick_device
 from nanokimi.errors import Diverged
 from nanokimi.files import file_hash, json_hash, write_json
 from nanokimi.plugins import plugin_file
-from nanokimi.report import read_metrics
+from nanokimi.run.report import read_metrics
 
 TRAINING_CODE = {
     _ROOT: "train.py model.py optimizer.py data/batches.py",
-    _HERE: "backend.py device.py kernel.py plugins.py run.py scale/*.py",
+    _HERE: "backend.py device.py kernel.py plugins.py run/run.py scale/*.py",
 }
 DIVERGENCE = (Diverged, torch.linalg.LinAlgError)  # a plug-in's SVD may meet the NaN first
 

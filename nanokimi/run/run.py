@@ -17,10 +17,11 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from nanokimi import checkpoint, files, report, resume
+from nanokimi import files
 from nanokimi.checks import SHRINK
 from nanokimi.device import synchronize
 from nanokimi.errors import Diverged, Interrupted, UserError
+from nanokimi.run import checkpoint, report, resume
 from nanokimi.scale import launch
 
 Metrics = dict[str, Any]

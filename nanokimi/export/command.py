@@ -17,11 +17,11 @@ import torch.nn.functional as F
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from nanokimi import checkpoint, settings
-from nanokimi.errors import UserError, plain_errors
-from nanokimi.export_tokenizer import Json, tokenizer_config, tokenizer_json
+from nanokimi.errors import UserError
+from nanokimi.export.tokenizer import Json, tokenizer_config, tokenizer_json
 from nanokimi.files import flush
-from nanokimi.packing import Tensors
+from nanokimi.run import checkpoint
+from nanokimi.run.packing import Tensors
 
 # K2 has DeepSeek-V3's architecture, so each of our weights has a name in DeepseekV3ForCausalLM.
 NAMES = {
@@ -170,8 +170,3 @@ def export(cfg: ExportSettings) -> None:
         }
     write_folder(folder, files, weights)
     print(f"exported {saved.path} to {folder}")
-
-
-if __name__ == "__main__":
-    with plain_errors():
-        export(settings.from_command_line(ExportSettings, __doc__))

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from nanokimi import scale
 from nanokimi.errors import UserError
 from nanokimi.files import file_hash, flush, json_hash, write_json
-from nanokimi.packing import Pieces, Tensors, pack, unpack
+from nanokimi.run.packing import Pieces, Tensors, pack, unpack
 
 FORMAT = 1
 

@@ -5,9 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nanokimi import checkpoint
-from nanokimi.checkpoint import Checkpoint
 from nanokimi.errors import UserError
+from nanokimi.run import checkpoint
+from nanokimi.run.checkpoint import Checkpoint
 
 # Changing any other setting would make the saved state mean something else.
 MAY_CHANGE = """out_dir init_from overwrite dataset encoding text_field max_iters batch_size

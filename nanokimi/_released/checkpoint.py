@@ -1,0 +1,1 @@
+from nanokimi.run.checkpoint import *  # noqa: F403

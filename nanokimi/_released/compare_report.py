@@ -1,0 +1,1 @@
+from nanokimi.comparison.report import *  # noqa: F403

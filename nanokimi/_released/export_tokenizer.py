@@ -1,0 +1,1 @@
+from nanokimi.export.tokenizer import *  # noqa: F403

@@ -1,0 +1,1 @@
+from nanokimi.run.packing import *  # noqa: F403

@@ -1,0 +1,1 @@
+from nanokimi.run.report import *  # noqa: F403

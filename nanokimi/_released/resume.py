@@ -1,0 +1,1 @@
+from nanokimi.run.resume import *  # noqa: F403

@@ -1,0 +1,1 @@
+from nanokimi.comparison.stats import *  # noqa: F403

@@ -1,0 +1,1 @@
+from nanokimi.comparison.trials import *  # noqa: F403

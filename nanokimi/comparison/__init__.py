@@ -1,0 +1,1 @@
+"""Behind compare.py: the trials, their statistics and the report."""
