@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 Group = dict[str, Any]
+State = dict[str, Any]
 Product = Callable[..., Tensor]
 Triples = list[tuple[float, float, float]]
 
@@ -113,20 +114,41 @@ class Muon(torch.optim.Optimizer):
                 update(group, params, [p.grad for p in params], [self.state[p] for p in params])
         return loss
 
-    def muon_update(self, group: Group, params: list, grads: list, states: list[dict]) -> None:
-        """One step for a batch of parameters whose matrices have the same shape."""
-        lr, (rows, cols) = float(group["lr"]), matrix_shape(params[0], group)
-        momenta = moments(states, "momentum", params)
-        directions = muon_directions(grads, momenta, group["momentum"], group["nesterov"])
-        stack = torch.cat([direction.reshape(-1, rows, cols) for direction in directions])
+    def muon_update(
+        self, group: Group, params: list[Tensor], grads: list[Tensor], states: list[State]
+    ) -> None:
+        """One step, in three stages, for parameters whose matrices have the same shape."""
+        shape = matrix_shape(params[0], group)
+        directions = self.direction(group, params, grads, states)
+        stack = torch.cat([direction.reshape(-1, *shape) for direction in directions])
         updates = unstack(self.orthogonalize(stack, group), params)
-        torch._foreach_mul_(params, 1 - lr * group["weight_decay"])
-        torch._foreach_add_(params, updates, alpha=-lr * SCALINGS[group["scaling"]](rows, cols))
+        self.apply_update(group, params, updates, shape)
+
+    def direction(
+        self, group: Group, params: list[Tensor], grads: list[Tensor], states: list[State]
+    ) -> list[Tensor]:
+        """Stage 1, element by element: the momentum. A _foreach_ call loops over its lists."""
+        beta = group["momentum"]
+        momenta = moments(states, "momentum", params)
+        torch._foreach_lerp_(momenta, grads, 1 - beta)  # M = beta M + (1 - beta) G
+        if group["nesterov"]:
+            return list(torch._foreach_lerp(grads, momenta, beta))  # beta M + (1 - beta) G
+        return momenta
 
     def orthogonalize(self, stack: Tensor, group: Group) -> Tensor:
-        """(matrices, rows, cols) in and out. Override this to try another orthogonalisation."""
-        settings = (group[name] for name in ("ns_steps", "eps", "backend", "ns_coefficients"))
-        return newton_schulz(stack, *settings)
+        """Stage 2, on whole matrices: U S V^T becomes U V^T. (matrices, rows, cols) in and out."""
+        return newton_schulz(
+            stack, group["ns_steps"], group["eps"], group["backend"], group["ns_coefficients"]
+        )
+
+    def apply_update(
+        self, group: Group, params: list[Tensor], updates: list[Tensor], shape: tuple[int, int]
+    ) -> None:
+        """Stage 3, element by element: decay, and step. `shape` is a whole matrix's."""
+        lr = float(group["lr"])
+        scale = SCALINGS[group["scaling"]](*shape)
+        torch._foreach_mul_(params, 1 - lr * group["weight_decay"])
+        torch._foreach_add_(params, updates, alpha=-lr * scale)
 
     def adamw_update(self, group: Group, params: list, grads: list, states: list[dict]) -> None:
         (beta1, beta2), lr = group["betas"], float(group["lr"])
