@@ -1,79 +1,111 @@
 """Change how the model's blocks run, from outside: recomputed, or from bf16 weights."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from nanokimi.errors import UserError
 
-def prepare(model: Any, cfg: Any, dtype: torch.dtype) -> None:
-    if cfg.master_weights and dtype == torch.float32:
-        for module in (model.embed, *model.blocks, model.norm, model.head):
-            compute_in_fp32(module)
-    elif cfg.master_weights:  # the residual stream stays in fp32, as it does under autocast
-        model.embed.register_forward_hook(lambda module, args, x: x.float())
-    if cfg.activation_checkpointing:
-        for block in model.blocks:
-            if cfg.compile:  # model.compile() stops at the checkpoint
-                block.forward = torch.compile(block.forward)
-            recompute(block)
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The modules in model.blocks, each once. A model need not have any."""
+    blocks = getattr(model, "blocks", None)
+    if not isinstance(blocks, nn.ModuleList | nn.Sequential | list | tuple):
+        return []
+    return list(dict.fromkeys(blocks))
 
 
 @contextmanager
-def standing_in(modules: list[nn.Module], make: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """For a moment, these modules' code finds make(p) wherever it reads a parameter p."""
-    found = [
-        (owner, name, p)
-        for module in modules
-        for owner in module.modules()
-        for name, p in owner.named_parameters(recurse=False)
-    ]
-    for owner, name, p in found:
-        vars(owner)[name] = make(p)  # a plain attribute hides a parameter of the same name
+def substitute_parameters(
+    substitutes: Mapping[Tensor, Tensor], module: nn.Module
+) -> Iterator[None]:
+    """For a moment, the module's code finds substitutes[p] wherever it reads the parameter p."""
+    hidden = []
+    for owner in module.modules():
+        for name, p in owner.named_parameters(recurse=False, remove_duplicate=False):
+            if p in substitutes and name not in vars(owner):
+                vars(owner)[name] = substitutes[p]  # a plain attribute hides the parameter
+                hidden.append((owner, name))
     try:
         yield
     finally:
-        for owner, name, _ in found:
+        for owner, name in hidden:
             del vars(owner)[name]
 
 
-def compute_in_fp32(module: nn.Module) -> None:
+def compute_in_fp32(model: nn.Module) -> None:
     """Widen bf16 weights for each use. On most CPUs, bf16 products are many times slower."""
+    blocks = find_blocks(model)
+    for block in blocks:
+        widen_weights(block)
+    widen_weights(model, but_not=blocks)
+
+
+def widen_weights(module: nn.Module, but_not: list[nn.Module] | None = None) -> None:
     forward = module.forward
+    skipped = set(nn.ModuleList(but_not).modules())
+    owners = [owner for owner in module.modules() if owner not in skipped]
 
     @torch.compiler.disable
-    def widened(*args: Any) -> Tensor:
-        with standing_in([module], Tensor.float):
-            return forward(*args)
+    def forward_in_fp32(*args: Any, **kwargs: Any) -> Any:
+        widened: dict[Tensor, Tensor] = {}
+        for owner in owners:
+            widened |= {p: p.float() for p in owner.parameters(recurse=False)}
+        with substitute_parameters(widened, module):
+            return forward(*args, **kwargs)
 
-    module.forward = widened  # type: ignore[method-assign]
+    module.forward = forward_in_fp32  # type: ignore[method-assign]
+
+
+def keep_residual_in_fp32(model: nn.Module, device: torch.device) -> None:
+    """As it is under autocast with fp32 weights, where the embeddings start it in fp32."""
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            module.register_forward_hook(lambda module, args, x: x.float())
+        if isinstance(module, nn.LayerNorm) and device.type != "cuda":
+            widen_weights(module)  # only CUDA's autocast does this by itself
+
+
+def checkpoint_blocks(model: nn.Module, compile_blocks: bool) -> None:
+    blocks = find_blocks(model)
+    if not blocks:
+        raise UserError(
+            "activation_checkpointing recomputes each layer in model.blocks, and this model has "
+            "no `blocks`: give its nn.ModuleList that name, or set activation_checkpointing=false"
+        )
+    for block in blocks:
+        if compile_blocks:  # model.compile() stops at the checkpoint
+            block.forward = torch.compile(block.forward)  # type: ignore[method-assign]
+        recompute(block)
 
 
 def recompute(block: nn.Module) -> None:
     """Activation checkpointing: keep only the block's input, and run it again going backward."""
     forward = block.forward
 
-    def contexts() -> tuple[Any, Any]:
-        return nullcontext(), leaving_no_trace(block)
+    def contexts() -> tuple[AbstractContextManager, AbstractContextManager]:
+        return nullcontext(), restoring_buffers(block)  # for the first run, and for the second
 
     @torch.compiler.disable
-    def checkpointed(*args: Any) -> Tensor:
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
-            return forward(*args)
-        return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts)
+            return forward(*args, **kwargs)
+        return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
 
     block.forward = checkpointed  # type: ignore[method-assign]
 
 
 @contextmanager
-def leaving_no_trace(module: nn.Module) -> Iterator[None]:
-    """Put the buffers back afterwards, or the experts' load would be counted twice."""
-    before = {buffer: buffer.clone() for buffer in module.buffers()}
+def restoring_buffers(module: nn.Module) -> Iterator[None]:
+    """Around a pass that must not count, in the experts' load for one."""
+    before = {name: buffer.clone() for name, buffer in module.named_buffers()}
     try:
         yield
     finally:
-        for buffer, value in before.items():
-            buffer.copy_(value)
+        for name, value in before.items():
+            # Through .data, since autograd refuses a saved tensor, a mask say, that was written to.
+            module.get_buffer(name).data.copy_(value)

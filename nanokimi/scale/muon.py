@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
-from nanokimi.scale import is_ours, local
+from nanokimi.scale.optimizers import is_ours
+from nanokimi.scale.tensors import local
 
 Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer)
 

@@ -1,63 +1,86 @@
 """One rank of several under torchrun: what ZeRO's stages have in common."""
 
+import math
 import os
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim import Optimizer
 
 from nanokimi import backend
 from nanokimi.device import pick_device
 from nanokimi.errors import UserError
-from nanokimi.scale import World, is_ours, parts
+from nanokimi.scale import launch
+from nanokimi.scale.blocks import restoring_buffers
+from nanokimi.scale.optimizers import is_ours, parts
+from nanokimi.scale.world import World
+
+if TYPE_CHECKING:
+    from train import Settings
 
 T = TypeVar("T")
 
 
 class Ranks(World):
-    def __init__(self, cfg: Any) -> None:
-        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    """Each rank takes some rows of a batch, and the ranks' gradients are summed."""
+
+    def __init__(self, cfg: "Settings") -> None:
+        launch.check_environment()
+        self.rank = int(os.environ["RANK"])
+        self.size = int(os.environ["WORLD_SIZE"])
         self.ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         super().__init__(cfg)
         if not dist.is_initialized():
-            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
+            launch.connect("nccl" if self.device.type == "cuda" else "gloo")
         self.hosts = dist.new_group(backend="gloo")  # for small messages, which stall no GPU
-        mine = vars(cfg) | {"device": self.device.type, "dtype": self.dtype}
-        self.agree(mine | {"dataset": None})  # the text may lie elsewhere, if it is the same text
+        settings = vars(cfg) | {"device": self.device.type, "dtype": self.dtype}
+        del settings["dataset"]  # the text may lie elsewhere, if it is the same text
+        self.agree(settings)
 
     def pick_device(self, name: str) -> torch.device:
-        device, here = pick_device(name), self.ranks_here
+        device = pick_device(name)
         if device.type == "mps":  # which torch.distributed cannot use
             if name == "auto":
                 return pick_device("cpu")
             raise UserError("device=mps cannot run under torchrun: use device=cpu, or one process")
         if device.type == "cuda":
-            if here > (found := torch.cuda.device_count()):
+            gpus = torch.cuda.device_count()
+            if self.ranks_here > gpus:
                 raise UserError(
-                    f"each of the {here} ranks here needs its own GPU, and torch finds {found}: "
-                    f"use --nproc_per_node={found}, or device=cpu"
+                    f"each of the {self.ranks_here} ranks here needs its own GPU, and torch finds "
+                    f"{gpus}: use --nproc_per_node={gpus}, or device=cpu"
                 )
-            if here > 1 and device.index is not None:
+            if self.ranks_here > 1 and device.index is not None:
                 raise UserError(f"device={name} would put every rank on one GPU: use device=cuda")
             device = torch.device("cuda", device.index or int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(device)
         return device
 
     def each(self, job: Callable[[], T]) -> list[T]:
-        results: list[Any] = [None] * self.size
         try:
-            mine: Any = job()
+            result = job()
         except (UserError, OSError) as error:
-            mine = error
-        dist.all_gather_object(results, mine, self.hosts)
-        for result in results:
-            if isinstance(result, Exception):
-                raise result
+            self.gather(error)
+            raise
+        except Exception:  # a bug, whose exception may not survive pickling
+            self.gather(RuntimeError(f"rank {self.rank} failed:\n{traceback.format_exc()}"))
+            raise
+        results = self.gather(result)
+        for theirs in results:
+            if isinstance(theirs, Exception):
+                raise theirs
         return results
+
+    def gather(self, value: object) -> list[Any]:
+        values = [None] * self.size
+        dist.all_gather_object(values, value, self.hosts)
+        return values
 
     def any(self, flag: bool) -> bool:
         votes = torch.tensor(int(flag))
@@ -65,60 +88,57 @@ class Ranks(World):
         return bool(votes)
 
     def sum(self, value: Tensor) -> Tensor:
-        dist.all_reduce(value := value.clone())
-        return value
+        total = value.detach().clone()
+        dist.all_reduce(total)
+        return total
 
-    def adapt(self, optimizer: Any) -> Any:
+    def max(self, value: Tensor) -> Tensor:
+        largest = value.detach().clone()
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        return largest
+
+    def place_optimizer(self, optimizer: Optimizer) -> Optimizer:
         if self.backend == "auto":  # left to race by themselves, the ranks could disagree
-            ours = [part for part in parts(optimizer) if is_ours(part)]
-            self.backend = "triton" if all(self.each(lambda: self.kernel_wins(ours))) else "torch"
+            wins = self.each(lambda: self.kernel_wins(optimizer))
+            self.backend = "triton" if all(wins) else "torch"
             for group in optimizer.param_groups:
                 if group.get("backend") == "auto":
                     group["backend"] = self.backend
-        return super().adapt(optimizer)
+        return super().place_optimizer(optimizer)
 
-    def kernel_wins(self, muons: list[Any]) -> bool:
+    def kernel_wins(self, optimizer: Optimizer) -> bool:
         """Let the back ends race once, on the shape of the largest matrix."""
-        jobs = [(m, g, p) for m in muons for g in m.param_groups for p in g["params"]]
-        jobs = [job for job in jobs if job[1]["use_muon"]]
-        if not jobs or self.device.type != "cuda":
+        matrices = []
+        for muon in filter(is_ours, parts(optimizer)):
+            for group in muon.param_groups:
+                if group["use_muon"]:
+                    matrices += [(p.shape[-2:], muon, group) for p in group["params"]]
+        if not matrices or self.device.type != "cuda":
             return False
-        muon, group, p = max(jobs, key=lambda job: job[2].shape[-2:].numel())
+        shape, muon, group = max(matrices, key=lambda matrix: matrix[0].numel())
         backend.winners.clear()
-        muon.orthogonalize(torch.randn(2, *p.shape[-2:], device=self.device), group)
+        muon.orthogonalize(torch.randn(2, *shape, device=self.device), group)
         return any(winner.__module__ == "nanokimi.kernel" for winner in backend.winners.values())
 
     def micro_batches(self, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
-        passes = -(-len(rows) // (self.size * self.rows_in_a_pass(rows)))
-        mine = np.array_split(rows, self.size)[self.rank]
-        for i, part in enumerate(np.array_split(mine, passes)):
+        passes = math.ceil(len(rows) / (self.size * self.micro_batch_size(rows)))
+        own_rows = np.array_split(rows, self.size)[self.rank]
+        for i, micro_batch in enumerate(np.array_split(own_rows, passes)):
             with self.one_pass(last=i == passes - 1):
-                if len(part):
-                    yield self.on_device(part)
+                if len(micro_batch):
+                    yield self.on_device(micro_batch)
                 else:
                     self.idle_pass(rows[:1])
 
     def one_pass(self, last: bool) -> AbstractContextManager:
+        """Around a micro-batch's forward and backward."""
         raise NotImplementedError
 
     def idle_pass(self, rows: np.ndarray) -> None:
         """With no rows left, a rank must still take part in the others' forward and backward."""
-        training = self.model.training
-        self.model.eval()  # count no expert's load and no logit
-        with self.autocast():
-            loss = self.model(*self.on_device(rows))[1]
-        if loss.requires_grad:
-            self.backward(0 * loss)
-        self.model.train(training)
-
-    @contextmanager
-    def as_one(self) -> Iterator[None]:
-        for buffers, how in [
-            ([attention.max_logit for attention in self.model.attentions], dist.ReduceOp.MAX),
-            ([moe.load for moe in self.model.moes], dist.ReduceOp.SUM),
-        ]:
-            if buffers:
-                dist.all_reduce(stack := torch.stack(buffers), how)
-                torch._foreach_copy_(buffers, list(stack))
-        with super().as_one():
-            yield
+        mixed_precision = self.dtype != torch.float32
+        with restoring_buffers(self.model):
+            with torch.autocast(self.device.type, self.dtype, enabled=mixed_precision):
+                _, loss = self.model(*self.on_device(rows))
+            if loss.requires_grad:
+                self.scaler.scale(0 * loss).backward()

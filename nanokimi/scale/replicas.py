@@ -1,54 +1,111 @@
-"""ZeRO stages 0 and 1: every rank has the whole model, and DDP averages the gradients.
+"""ZeRO stages 0 and 1: every rank has the whole model, and DDP adds up the gradients.
 
 At stage 0 every rank makes the whole update. At stage 1 each parameter has one owner, who alone
 keeps its state, updates it and sends it to the others.
 """
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
-from nanokimi.scale import parts
+from nanokimi.errors import UserError
 from nanokimi.scale.moments import DTYPES
+from nanokimi.scale.optimizers import parts
 from nanokimi.scale.ranks import Ranks
 
 
 class Replicas(Ranks):
-    def adapt(self, optimizer: Any) -> Any:
-        self.owners = self.deal(optimizer)
-        for part in parts(optimizer):
-            for p in [p for p in self.owners if p in part.state and not self.updates(p)]:
-                del part.state[p]  # Adagrad makes its state before the first step
-        optimizer = super().adapt(optimizer)
-        # DDP gets the parameters and the forward pass, and leaves the model its own object.
-        shell: Any = nn.Module()
-        shell.weights, shell.forward = nn.ParameterList(self.model.parameters()), self.model.forward
-        self.ddp = DistributedDataParallel(shell, gradient_as_bucket_view=True)
-        self.model.forward = self.ddp.forward
-        # DDP regroups the gradients after its first pass, which changes how their sums round.
-        # Have that pass now, so that a resumed run's first step is like any other.
-        self.idle_pass(np.zeros((1, 2), np.int64))
-        self.model.zero_grad()
+    def place_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self.owners = self.assign_owners(optimizer)
+        if self.cfg.zero_stage == 1:
+            self.update_only_own(parts(optimizer))
+        optimizer = super().place_optimizer(optimizer)
+        self.start_ddp()  # only now, since master weights change the parameters' dtype
         return optimizer
 
-    def deal(self, optimizer: Any) -> dict[Tensor, int]:
+    def assign_owners(self, optimizer: Optimizer) -> dict[Tensor, int]:
         """The parameter with the most state first, each to the rank that has least so far."""
-        first, second = (
-            DTYPES[x].itemsize for x in (self.cfg.first_moment_dtype, self.cfg.second_moment_dtype)
-        )
-        sizes = dict.fromkeys(self.model.parameters(), 0)
+        state_bytes: dict[Tensor, int] = dict.fromkeys(self.model.parameters(), 0)
         for group in optimizer.param_groups:
-            each = first + second * (not group.get("use_muon")) + 4 * self.cfg.master_weights
-            sizes |= {p: each * p.numel() for p in group["params"]}
-        owners, totals = {}, [0] * self.size
-        for p in sorted(sizes, key=lambda p: -sizes[p]):
+            per_element = DTYPES[self.cfg.first_moment_dtype].itemsize
+            if not group.get("use_muon"):
+                per_element += DTYPES[self.cfg.second_moment_dtype].itemsize
+            if self.cfg.master_weights:
+                per_element += 4
+            state_bytes |= {p: per_element * p.numel() for p in group["params"]}
+        owners = {}
+        totals = [0] * self.size
+        for p in sorted(state_bytes, key=lambda p: -state_bytes[p]):
             owners[p] = totals.index(min(totals))
-            totals[owners[p]] += sizes[p]
+            totals[owners[p]] += state_bytes[p]
         return owners
+
+    def update_only_own(self, optimizers: list[Optimizer]) -> None:
+        not_own = [p for p in self.owners if not self.updates(p)]
+
+        def drop_gradients(*_: object) -> None:
+            for p in not_own:
+                p.grad = None  # so the optimizer passes over it, and never makes it any state
+
+        for optimizer in optimizers:
+            for p in not_own:
+                optimizer.state.pop(p, None)  # Adagrad makes its state before the first step
+        optimizers[0].register_step_pre_hook(drop_gradients)
+        optimizers[-1].register_step_post_hook(lambda *_: self.publish(self.owners))
+
+    def start_ddp(self) -> None:
+        trainable = [p for p in self.model.parameters() if p.requires_grad]
+        self.unused: set[Tensor] = set(trainable)  # in the current pass
+        for p in trainable:
+            p.register_hook(partial(self.on_gradient, p))
+        # Looking for unused parameters slows every pass, so only a model that has some pays.
+        self.trial_pass()
+        find_unused = self.any(bool(self.unused))
+
+        # DDP gets the parameters and the forward pass, and leaves the model its own object.
+        shell = nn.Module()
+        shell.weights = nn.ParameterList(self.model.parameters())
+        shell.forward = self.model.forward  # type: ignore[method-assign]
+        self.ddp = DistributedDataParallel(
+            shell, gradient_as_bucket_view=True, find_unused_parameters=find_unused
+        )
+        self.model.forward = self.ddp.forward  # type: ignore[method-assign]
+        # DDP regroups the gradients after its first pass, which changes how their sums round.
+        # Have that pass now, so that a resumed run's first step is like any other.
+        with self.one_pass(last=True):
+            self.trial_pass()
+
+    def on_gradient(self, p: Tensor, grad: Tensor | None) -> Tensor | None:
+        self.unused.discard(p)
+        return None if grad is None else grad * self.size  # DDP divides by it, and we want the sum
+
+    def trial_pass(self) -> None:
+        self.idle_pass(np.zeros((1, self.cfg.block_size + 1), np.int64))
+        self.model.zero_grad()
+
+    @contextmanager
+    def one_pass(self, last: bool) -> Iterator[None]:
+        self.unused = {p for p in self.owners if p.requires_grad}
+        with nullcontext() if last else self.ddp.no_sync():
+            yield
+        if last and torch.is_grad_enabled() and not self.ddp.find_unused_parameters:
+            self.refuse_unused()
+
+    def refuse_unused(self) -> None:
+        """DDP would wait for such a gradient for ever."""
+        names = [name for name, p in self.model.named_parameters() if p in self.unused]
+        if names and any(p.grad is not None for p in self.owners):
+            raise UserError(
+                f"{names[0]} gets a gradient in some passes but not in others: add "
+                "0 * its sum to the loss in the model, or train without torchrun"
+            )
 
     def updates(self, p: Tensor) -> bool:
         return self.cfg.zero_stage == 0 or self.saves(p)
@@ -56,19 +113,10 @@ class Replicas(Ranks):
     def saves(self, p: Tensor) -> bool:
         return self.owners[p] == self.rank
 
-    def one_pass(self, last: bool) -> AbstractContextManager:
-        return nullcontext() if last else self.ddp.no_sync()
-
-    def clip_grad_norm(self, model: nn.Module, max_norm: float) -> Tensor:
-        norm = super().clip_grad_norm(model, max_norm)
-        for p in self.owners:
-            if not self.updates(p):
-                p.grad = None  # so the optimizer passes over it, and never makes it any state
-        return norm
-
-    def publish(self, changed: Any) -> None:
+    def publish(self, changed: Iterable[Tensor]) -> None:
+        changed = list(changed)
         super().publish(changed)
         if self.cfg.zero_stage == 1:
-            sends = [dist.broadcast(p.detach(), r, async_op=True) for p, r in self.owners.items()]
+            sends = [dist.broadcast(p.detach(), self.owners[p], async_op=True) for p in changed]
             for send in sends:
                 send.wait()
