@@ -7,6 +7,7 @@ E experts, K experts per token, and N = B * T tokens.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -59,12 +60,12 @@ class RMSNorm(nn.Module):
 
 
 def rope_turns(positions: Tensor, config: ModelConfig) -> Tensor:
-    """The unit complex number by which each pair of a head turns: (T, 1, D / 2)."""
+    """The unit complex number by which each pair of a head rotates: (T, 1, D / 2)."""
     pairs = torch.arange(0, config.rope_dim, 2, device=positions.device)
-    speed = config.rope_theta ** (-pairs / config.rope_dim)
-    # A head is [content | rotary]. The content pairs turn at speed 0: they ignore position.
-    speed = F.pad(speed, ((config.head_dim - config.rope_dim) // 2, 0))
-    angle = positions[:, None, None] * speed
+    frequency = config.rope_theta ** (-pairs / config.rope_dim)
+    # A head is [content | rotary]. The content pairs have frequency 0: they ignore position.
+    frequency = F.pad(frequency, ((config.head_dim - config.rope_dim) // 2, 0))
+    angle = positions[:, None, None] * frequency
     return torch.polar(torch.ones_like(angle), angle)
 
 
@@ -77,13 +78,16 @@ def rope(x: Tensor, turns: Tensor) -> Tensor:
 class LatentAttention(nn.Module):
     """MLA: all heads unpack their keys and values from one small latent for each token."""
 
-    max_logit: Tensor
+    max_logit: Tensor  # (H,): each head's largest since the last step, for QK-Clip
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         C, H, D = config.n_embd, config.n_head, config.head_dim
-        self.n_head, self.head_dim, self.kv_rank = H, D, config.kv_rank
+        self.n_head = H
+        self.head_dim = D
+        self.rope_dim = config.rope_dim
         self.content_dim = D - config.rope_dim
+        self.kv_rank = config.kv_rank
         # Without a q_rank, q_up is the whole query projection.
         self.q_down = nn.Linear(C, config.q_rank, bias=False) if config.q_rank else nn.Identity()
         self.q_norm = RMSNorm(config.q_rank) if config.q_rank else nn.Identity()
@@ -98,35 +102,46 @@ class LatentAttention(nn.Module):
     def forward(self, x: Tensor, turns: Tensor, cache: list[Tensor] | None = None) -> Tensor:
         B, T, _ = x.shape
         H, D = self.n_head, self.head_dim
-        q = rope(self.q_up(self.q_norm(self.q_down(x))).view(B, T, H, D), turns)
-        latent, k_rope = self.kv_down(x).split([self.kv_rank, D - self.content_dim], -1)
+
+        q = self.q_up(self.q_norm(self.q_down(x))).view(B, T, H, D)
+        q = rope(q, turns)
+
+        # Compress the token to a latent, and one rotary key that all heads share.
+        latent, k_rope = self.kv_down(x).split([self.kv_rank, self.rope_dim], -1)
         latent = self.kv_norm(latent)  # (B, T, kv_rank)
         k_rope = rope(k_rope[:, :, None], turns[..., self.content_dim // 2 :])  # (B, T, 1, rotary)
-
-        if cache is not None:  # these two are all that a past token leaves behind
-            if cache:
-                latent, k_rope = torch.cat([cache[0], latent], 1), torch.cat([cache[1], k_rope], 1)
+        if cache:  # these two are all that a past token leaves behind
+            latent = torch.cat([cache[0], latent], 1)
+            k_rope = torch.cat([cache[1], k_rope], 1)
+        if cache is not None:
             cache[:] = latent, k_rope
 
-        k_content, v = self.kv_up(latent).unflatten(-1, (H, -1)).split([self.content_dim, D], -1)
-        k = torch.cat([k_content, k_rope.expand(-1, -1, H, -1)], -1)  # all heads share k_rope
+        # Unpack each head's keys and values.
+        kv = self.kv_up(latent).unflatten(-1, (H, -1))  # (B, T, H, content + value)
+        k_content, v = kv.split([self.content_dim, D], -1)
+        k = torch.cat([k_content, k_rope.expand(-1, -1, H, -1)], -1)
+
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
         y = F.scaled_dot_product_attention(q, k, v, is_causal=T > 1)
-        if self.training and cache is None:  # keep the largest since the last step, for qk_clip
+        if self.training and cache is None:
             self.max_logit.clamp_(min=largest_logits(q, k))
         return self.out(y.transpose(1, 2).flatten(2))
 
+    def qk_clip_factors(self, tau: float) -> dict[Tensor, Tensor]:
+        """A factor for each row of the weights, which brings a logit above tau down to tau."""
+        gamma = (tau / self.max_logit).clamp(max=1)[:, None]  # (H, 1)
+        # Queries and keys share the factor, but the rotary key serves the other heads too,
+        # so there the query takes all of it.
+        content = gamma.sqrt().expand(-1, self.content_dim)
+        rotary = gamma.expand(-1, self.rope_dim)
+        q_rows = torch.cat([content, rotary], 1)
+        kv_rows = F.pad(content, (0, self.head_dim), value=1)  # a head's rows are [key | value]
+        return {self.q_up.weight: q_rows.view(-1, 1), self.kv_up.weight: kv_rows.view(-1, 1)}
+
     @torch.no_grad()
     def qk_clip(self, tau: float) -> None:
-        """Shrink each head whose largest logit passed tau, so that it would have been tau."""
-        gamma = (tau / self.max_logit).clamp(max=1)[:, None]  # (H, 1)
-        content = torch.arange(self.head_dim, device=gamma.device) < self.content_dim
-        # Queries and keys share the factor, but the rotary key serves the other heads too,
-        # so there the query takes all of it. A head's rows of kv_up are [key content | value].
-        q_rows = torch.where(content, gamma.sqrt(), gamma)
-        kv_rows = F.pad(q_rows[:, : self.content_dim], (0, self.head_dim), value=1)
-        self.q_up.weight.mul_(q_rows.view(-1, 1))
-        self.kv_up.weight.mul_(kv_rows.view(-1, 1))
+        for weight, factors in self.qk_clip_factors(tau).items():
+            weight.mul_(factors)
 
 
 def swiglu(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
@@ -153,43 +168,50 @@ class SwiGLU(nn.Module):
 class MoE(nn.Module):
     """Every token passes through the shared expert and through K routed ones."""
 
-    router_bias: Tensor
-    load: Tensor
+    router_bias: Tensor  # (E,): moved by balance(), not by gradients
+    load: Tensor  # (E,): each expert's tokens since the last step
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        C, E, self.K = config.n_embd, config.n_experts, config.experts_per_token
+        C, E = config.n_embd, config.n_experts
+        self.top_k = config.experts_per_token
         self.router = nn.Linear(C, E, bias=False)
         self.experts = SwiGLU(C, config.expert_dim, E)
         self.shared = SwiGLU(C, config.expert_dim)
-        self.register_buffer("router_bias", torch.zeros(E))  # moved by balance(), not by gradients
+        self.register_buffer("router_bias", torch.zeros(E))
         self.register_buffer("load", torch.zeros(E, dtype=torch.long), persistent=False)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both (N, K)."""
         with torch.autocast(x.device.type, enabled=False):
             scores = F.linear(x.float(), self.router.weight.float()).sigmoid()  # (N, E)
-        chosen = (scores.detach() + self.router_bias).topk(self.K).indices
+        chosen = (scores.detach() + self.router_bias).topk(self.top_k).indices
         weights = scores.gather(1, chosen)  # the bias picks, but does not weigh
         # Make them sum to sqrt(K), so that K unrelated outputs add up to about the size of one.
-        if self.K > 1:  # a lone weight would always be 1, and the router would never learn
-            weights = weights * (self.K**0.5 / (weights.sum(1, keepdim=True) + 1e-20))
+        if self.top_k > 1:  # a lone weight would always be 1, and the router would never learn
+            weights = weights * (self.top_k**0.5 / (weights.sum(1, keepdim=True) + 1e-20))
         return chosen, weights
 
     def forward(self, x: Tensor) -> Tensor:
-        shape, x = x.shape, x.flatten(0, 1)  # (N, C)
-        chosen, weights = (t.flatten() for t in self.route(x))  # visit i is token i // K's
+        shape = x.shape
+        x = x.flatten(0, 1)  # (N, C)
+        chosen, weights = self.route(x)
+        chosen = chosen.flatten()  # (N * K,): visit i is token i // K's
+        weights = weights.flatten()
         if len(x) == 1 and not self.training:  # generating: just pick the token's experts out
             picked = (w.index_select(0, chosen) for w in self.experts.weights())
             return (self.shared(x) + weights.to(x.dtype) @ swiglu(x, *picked)[:, 0]).view(shape)
         counts = torch.zeros_like(self.load).index_add_(0, chosen, torch.ones_like(chosen))
         if self.training:
             self.load += counts
-        order = chosen.argsort(stable=True)  # line the N * K visits up by expert
-        token = order // self.K
+
+        # Line the visits up by expert, run the experts, and add each result to its token.
+        order = chosen.argsort(stable=True)
+        token = order // self.top_k
         y = self.run_experts(x.index_select(0, token), counts)  # (N * K, C)
         y = y * weights.index_select(0, order)[:, None]
-        return self.shared(x).to(y.dtype).index_add(0, token, y).to(x.dtype).view(shape)
+        y = self.shared(x).to(y.dtype).index_add(0, token, y)  # (N, C)
+        return y.to(x.dtype).view(shape)
 
     def balance(self, rate: float) -> None:
         """Nudge the bias of idle experts up and of busy ones down. No auxiliary loss needed."""
@@ -215,6 +237,14 @@ class MoE(nn.Module):
             self.router_bias = bias.to(self.router_bias.device)
         return self
 
+    @property
+    def K(self) -> int:
+        return self.top_k
+
+    @K.setter
+    def K(self, top_k: int) -> None:
+        self.top_k = top_k
+
 
 class Block(nn.Module):
     def __init__(self, config: ModelConfig, dense: bool) -> None:
@@ -233,7 +263,8 @@ class Block(nn.Module):
 class Kimi(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.config = config = config.resolved()
+        config = config.resolved()
+        self.config = config
         self.embed = nn.Embedding(config.vocab_size, config.n_embd)
         self.dropout = nn.Dropout(config.dropout)
         n_dense = config.n_dense_layers if config.n_experts else config.n_layer
@@ -249,12 +280,14 @@ class Kimi(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """Logits (B, T, vocab_size), and the mean loss over the targets that are not -1.
 
-        A cache starts as one empty list a layer, takes a whole prompt, then a token at a time.
+        A cache starts as one empty list per block, takes a whole prompt, then a token at a time.
         """
-        past = cache[0][0].size(1) if cache and cache[0] else 0  # tokens already cached
-        if past and idx.size(1) > 1:
+        n_cached = cache[0][0].size(1) if cache and cache[0] else 0
+        if n_cached and idx.size(1) > 1:
             raise ValueError("a cache that holds tokens takes one more at a time")
-        turns = rope_turns(torch.arange(past, past + idx.size(1), device=idx.device), self.config)
+        positions = torch.arange(n_cached, n_cached + idx.size(1), device=idx.device)
+        turns = rope_turns(positions, self.config)
+
         x = self.dropout(self.embed(idx))  # (B, T, C)
         for i, block in enumerate(self.blocks):
             x = block(x, turns, cache[i] if cache else None)
@@ -265,11 +298,14 @@ class Kimi(nn.Module):
         return logits, loss
 
     def after_step(self, qk_clip: float, balance_rate: float) -> dict[str, Tensor]:
-        """The two updates that need no gradient. Returns, and forgets, what they acted on."""
-        seen = {"max_logit": torch.stack([attn.max_logit for attn in self.attentions]).max()}
+        """The two updates that need no gradient. Returns, and resets, the statistics they used."""
+        stats = {}
+        if self.attentions:
+            stats["max_logit"] = torch.stack([attn.max_logit for attn in self.attentions]).max()
         if self.moes:
-            loads = torch.stack([moe.load for moe in self.moes])
-            seen["expert_load"] = loads / loads.sum(1, keepdim=True)  # (expert layers, E)
+            loads = torch.stack([moe.load for moe in self.moes])  # (expert layers, E)
+            stats["expert_load"] = loads / loads.sum(1, keepdim=True)
+
         for attn in self.attentions:
             if qk_clip:
                 attn.qk_clip(tau=qk_clip)
@@ -277,9 +313,8 @@ class Kimi(nn.Module):
         for moe in self.moes:
             moe.balance(balance_rate)
             moe.load.zero_()
-        return seen
+        return stats
 
-    @torch.inference_mode()
     def generate(
         self,
         prompt: list[int],
@@ -290,52 +325,45 @@ class Kimi(nn.Module):
         use_cache: bool = True,
     ) -> Iterator[int]:
         """Yield the tokens that follow a prompt. Call eval() first."""
-        block_size, device = self.config.block_size, self.head.weight.device
-        if not isinstance(prompt, list) or not prompt:
-            raise ValueError("the prompt must be a list of at least one token id")
-        context = prompt[-block_size:]
-        cache: list[list[Tensor]] = []
-        for _ in range(max_new_tokens):
-            # Cached latents remember the tokens before them, so a window cannot slide over
-            # them. When the context is full, start again from its newer half.
-            if len(context) > block_size:
-                context, cache = context[-(block_size // 2 + 1) :], []
-            unseen = context[-1:] if cache else context
-            if use_cache and not cache:
-                cache = [[] for _ in self.blocks]
-            logits, _ = self(torch.tensor([unseen], device=device), cache=cache)
-            context.append(pick_token(logits[0, -1].float(), temperature, top_k, top_p))
-            yield context[-1]
+        pick = partial(pick_token, temperature=temperature, top_k=top_k, top_p=top_p)
+        n_caches = len(self.blocks) if use_cache else 0
+        return generate_tokens(self, prompt, max_new_tokens, pick, self.config.block_size, n_caches)
 
 
-# That is the whole model. The rest makes it faster, draws a token, or checks sizes.
+Model = Kimi  # with ModelConfig, all that --model asks of a file: a copy of this one works
+
+# That is the whole model. The rest draws tokens, makes it faster, or checks sizes.
 
 
-@torch.no_grad()
-def largest_logits(q: Tensor, k: Tensor, rows: int = 64) -> Tensor:
-    """Each head's largest attention logit, (H,), which the fused attention kernel never shows.
-
-    A band of queries at a time, against the keys it can see, so the T x T scores never exist.
-    """
-    _, _, T, D = q.shape
-    q, k = q.contiguous(), k.contiguous()
-    future = q.new_full((rows, rows), -torch.inf).triu(1)
-    peaks = []
-    for start in range(0, T, rows):
-        n = min(rows, T - start)
-        scores = q[:, :, start : start + n] @ k[:, :, : start + n].mT  # (B, H, n, start + n)
-        scores[..., start:] += future[:n, :n]
-        peaks.append(scores.amax((2, 3)))
-    return torch.cat(peaks).amax(0).float() * D**-0.5
-
-
-def run_padded(experts: SwiGLU, x: Tensor, counts: Tensor, room: int) -> Tensor:
-    """All experts in one batched product, which a GPU prefers. Zeros fill each one's room."""
-    gaps = torch.arange(len(counts), device=x.device) * room - (counts.cumsum(0) - counts)
-    slots = torch.arange(len(x), device=x.device)
-    slots += gaps.repeat_interleave(counts, output_size=len(x))
-    padded = x.new_zeros(len(counts) * room, x.size(1)).index_copy_(0, slots, x)
-    return experts(padded.unflatten(0, (-1, room))).flatten(0, 1).index_select(0, slots)
+@torch.inference_mode()
+def generate_tokens(
+    model: nn.Module,
+    prompt: list[int],
+    max_new_tokens: int,
+    pick: Callable[[Tensor], int],
+    block_size: int,
+    n_caches: int = 0,
+) -> Iterator[int]:
+    """For any model. One that takes a cache has n_caches of them, one per block."""
+    if not isinstance(prompt, list) or not prompt:
+        raise ValueError("the prompt must be a list of at least one token id")
+    device = next(model.parameters()).device
+    context = prompt[-block_size:]
+    cache: list[list[Tensor]] = []
+    for _ in range(max_new_tokens):
+        # Cached latents remember the tokens before them, so a window cannot slide over
+        # them. When the context is full, start again from its newer half.
+        if len(context) > block_size:
+            context = context[-(block_size // 2 + 1) :]
+            cache = []
+        if cache and all(cache):
+            idx = torch.tensor([context[-1:]], device=device)
+        else:
+            idx = torch.tensor([context], device=device)
+            cache = [[] for _ in range(n_caches)]
+        logits, _ = model(idx, cache=cache) if cache else model(idx)
+        context.append(pick(logits[0, -1].float()))
+        yield context[-1]
 
 
 def pick_token(logits: Tensor, temperature: float, top_k: int, top_p: float) -> int:
@@ -346,6 +374,34 @@ def pick_token(logits: Tensor, temperature: float, top_k: int, top_p: float) -> 
     if top_p < 1:
         probs[probs.cumsum(0) - probs > top_p] = 0
     return int(ids[torch.multinomial(probs, 1)])
+
+
+@torch.no_grad()
+def largest_logits(q: Tensor, k: Tensor, rows: int = 64) -> Tensor:
+    """Each head's largest attention logit, (H,), which the fused attention kernel never shows.
+
+    A band of queries at a time, against the keys it can see, so the T x T scores never exist.
+    """
+    _, _, T, D = q.shape
+    q = q.contiguous()
+    k = k.contiguous()
+    future = q.new_full((rows, rows), -torch.inf).triu(1)
+    maxima = []
+    for start in range(0, T, rows):
+        n = min(rows, T - start)
+        scores = q[:, :, start : start + n] @ k[:, :, : start + n].mT  # (B, H, n, start + n)
+        scores[..., start:] += future[:n, :n]
+        maxima.append(scores.amax((2, 3)))
+    return torch.cat(maxima).amax(0).float() * D**-0.5
+
+
+def run_padded(experts: SwiGLU, x: Tensor, counts: Tensor, room: int) -> Tensor:
+    """All experts in one batched product, which a GPU prefers. Zeros fill each one's room."""
+    gaps = torch.arange(len(counts), device=x.device) * room - (counts.cumsum(0) - counts)
+    slots = torch.arange(len(x), device=x.device)
+    slots += gaps.repeat_interleave(counts, output_size=len(x))
+    padded = x.new_zeros(len(counts) * room, x.size(1)).index_copy_(0, slots, x)
+    return experts(padded.unflatten(0, (-1, room))).flatten(0, 1).index_select(0, slots)
 
 
 def check_sizes(config: ModelConfig) -> None:

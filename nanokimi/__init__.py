@@ -1,14 +1,24 @@
 """nanokimi as a library: `from nanokimi import Muon`. The code is in the top-level files."""
 
+import sys
 from importlib import import_module
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-_HERE = Path(__file__).resolve().parent
-_ROOT = _HERE / "_repo" if (_HERE / "_repo").is_dir() else _HERE.parent  # installed, or a clone
-__path__ += [str(_HERE / "_released"), str(_ROOT)]
+from nanokimi.imports import PACKAGE, ROOT, TopLevelFinder
 
-_EXPORTS = {
+if TYPE_CHECKING:
+    from model import Kimi, ModelConfig
+    from nanokimi.scale.masters import MasterWeights
+    from nanokimi.scale.muon import shard_muon
+    from optimizer import Muon, create_optimizer, newton_schulz, split_parameters
+
+_HERE = PACKAGE
+_ROOT = ROOT
+__path__ += [str(PACKAGE / "_released"), str(ROOT)]
+sys.meta_path.insert(0, TopLevelFinder())
+
+# Each is imported when it is first asked for.
+_MODULES = {
     "Kimi": "model",
     "ModelConfig": "model",
     "Muon": "optimizer",
@@ -18,10 +28,10 @@ _EXPORTS = {
     "MasterWeights": "scale.masters",
     "shard_muon": "scale.muon",
 }
-__all__ = list(_EXPORTS)
+__all__ = list(_MODULES)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _EXPORTS:
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
         raise AttributeError(f"module 'nanokimi' has no attribute {name!r}")
-    return getattr(import_module(f"nanokimi.{_EXPORTS[name]}"), name)
+    return getattr(import_module(f"nanokimi.{_MODULES[name]}"), name)

@@ -1,8 +1,11 @@
-"""Errors that a user can mend, and how a script shows them: one message, no traceback."""
+"""Errors that a user can fix, and how a script shows them: one message, no traceback."""
 
 import os
+import re
+import shlex
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
@@ -25,6 +28,22 @@ def note(message: str) -> None:
     tqdm.write(f"note: {message}", file=sys.stderr)
 
 
+def shell_command(words: Iterable[str]) -> str:
+    """A command to paste into this system's shell. cmd.exe takes no single quotes."""
+    if sys.platform != "win32":
+        return shlex.join(words)
+    return " ".join(word if re.fullmatch(r"[\w=:.\\/-]+", word) else f'"{word}"' for word in words)
+
+
+def is_from_users_code(error: BaseException) -> bool:
+    """Whether it passed through model.py or a plug-in, whose author needs the traceback."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        module = frame.f_globals.get("__name__", "")
+        if module in ("model", "nanokimi.model") or module.startswith("nanokimi_plugin"):
+            return True
+    return False
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Wrap a script's body. Anything not named here is a bug, and keeps its traceback."""
@@ -36,7 +55,11 @@ def plain_errors() -> Iterator[None]:
     except BrokenPipeError:  # as in `python sample.py | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
-    except (UserError, OSError) as error:
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        if is_from_users_code(error):
+            raise
         sys.exit(f"error: {error}")
     except KeyboardInterrupt as stop:
         print(str(stop) or "interrupted", file=sys.stderr)

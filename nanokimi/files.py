@@ -3,24 +3,51 @@
 import hashlib
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
+RENAME_WAITS = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0)  # seconds
 
-def write_json(path: Path, value: Any) -> None:
+
+def read_json(path: Path) -> dict:
+    """The object that a file holds. Anything else is a ValueError."""
+    try:
+        value = json.loads(path.read_bytes())
+    except RecursionError:
+        raise ValueError(f"{path.name} is nested too deeply") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path.name} does not hold a JSON object")
+    return value
+
+
+def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=1) + "\n")
 
 
 def write_text(path: Path, text: str) -> None:
-    draft = path.with_suffix(".unfinished")
-    draft.write_text(text, encoding="utf-8")
+    write_bytes(path, text.encode("utf-8", "replace"))
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name}.unfinished")
+    draft.unlink(missing_ok=True)  # never write through a link
+    draft.write_bytes(content)
     flush(draft)
-    draft.replace(path)
+    rename(draft, path)
     flush(path.parent)
+
+
+def rename(source: Path, target: Path) -> None:
+    """Windows refuses while another program, such as a virus scanner, has a file open."""
+    for seconds in RENAME_WAITS:
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(seconds)
+    os.replace(source, target)
 
 
 def flush(path: Path) -> None:
@@ -33,7 +60,7 @@ def flush(path: Path) -> None:
             os.close(handle)
 
 
-def json_hash(value: Any) -> str:
+def json_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
