@@ -1,6 +1,14 @@
-"""Text to tokens (sources.py, tokenizer.py, dataset.py) and tokens to batches (batches.py)."""
+"""Files to text, text to tokens, and tokens to batches.
 
-from .dataset import Dataset, dataset_for, load_dataset
+folders.py     which files a dataset has
+formats.py     what each file is; tables.py, json_files.py and records.py get its documents out
+sources.py     all the documents as one stream of text
+tokenizer.py   text to ids and back
+dataset.py     the split, and the tokens on disk (cache.py), or those of nanoGPT (nanogpt.py)
+batches.py     the rows of a step
+"""
+
+from .dataset import Dataset, all_tokens, dataset_for, load_dataset
 from .tokenizer import Tokenizer
 
-__all__ = ["Dataset", "Tokenizer", "dataset_for", "load_dataset"]
+__all__ = ["Dataset", "Tokenizer", "all_tokens", "dataset_for", "load_dataset"]

@@ -1,5 +1,6 @@
 """Tokens to batches. A row is block_size + 1 tokens: inputs row[:-1], targets row[1:]."""
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -14,16 +15,21 @@ def train_batch(tokens: np.ndarray, block_size: int, rows: int, seed: int, step:
     n_windows = max(1, len(tokens) // block_size - 1)
     slack = len(tokens) - n_windows * block_size
     starts = []
-    for i in range((step - 1) * rows, step * rows):
-        offset, order = epoch_plan(seed, i // n_windows, n_windows, slack)
-        starts.append(offset + order[i % n_windows] * block_size)
-    return tokens[np.add.outer(starts, np.arange(block_size + 1))].astype(np.int64)
+    for row in range((step - 1) * rows, step * rows):
+        epoch, position = divmod(row, n_windows)
+        offset, order = epoch_plan(seed, epoch, n_windows, slack)
+        starts.append(offset + order[position] * block_size)
+    index = np.add.outer(starts, np.arange(block_size + 1))  # (rows, block_size + 1)
+    return tokens[index].astype(np.int64)
 
 
 @lru_cache(maxsize=1)
 def epoch_plan(seed: int, epoch: int, n_windows: int, slack: int) -> tuple[int, np.ndarray]:
+    """Where an epoch's first window starts, and the order in which it visits the windows."""
     rng = np.random.default_rng((seed, epoch))
-    return int(rng.integers(slack)), rng.permutation(n_windows)
+    offset = int(rng.integers(slack))
+    order = rng.permutation(n_windows)
+    return offset, order
 
 
 def val_windows(tokens: np.ndarray, block_size: int, max_tokens: int = 0) -> np.ndarray:
@@ -31,7 +37,8 @@ def val_windows(tokens: np.ndarray, block_size: int, max_tokens: int = 0) -> np.
     padded with -1. With max_tokens, an evenly spaced choice of them."""
     starts = np.arange(0, len(tokens) - 1, block_size)
     if 0 < max_tokens < len(tokens):
-        keep = -(-max_tokens // block_size)
-        starts = starts[np.arange(keep) * len(starts) // keep]
+        n_windows = math.ceil(max_tokens / block_size)
+        starts = starts[np.arange(n_windows) * len(starts) // n_windows]
     index = np.add.outer(starts, np.arange(block_size + 1))
-    return np.where(index < len(tokens), tokens.take(index, mode="clip").astype(np.int64), -1)
+    windows = tokens.take(index, mode="clip").astype(np.int64)
+    return np.where(index < len(tokens), windows, -1)

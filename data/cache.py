@@ -4,20 +4,25 @@ import hashlib
 import json
 import os
 import shutil
+import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
 
+import certifi
 from filelock import FileLock
 
 from nanokimi.errors import UserError, note
 from nanokimi.files import file_hash
 
+CACHE_KINDS = ("tokens", "tokenizers", "downloads")  # the folders in it
+
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("NANOKIMI_CACHE"):
+    chosen = os.environ.get("NANOKIMI_CACHE")
+    if chosen:
         return Path(chosen).expanduser()
     usual = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME")
     return Path(usual or Path.home() / ".cache") / "nanokimi"
@@ -25,18 +30,20 @@ def cache_folder() -> Path:
 
 def cached(kind: str, key: object, build: Callable[[Path], object]) -> tuple[Path, dict[str, str]]:
     """The folder that `build` fills for this key, and the checksums of its files by name."""
-    folder = cache_folder() / kind / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
-    seal = folder / "checksums.json"  # written last, so that a killed build leaves none
+    key_hash = hashlib.sha256(json.dumps(key).encode()).hexdigest()
+    folder = cache_folder() / kind / key_hash[:32]
+    manifest = folder / "checksums.json"  # written last, so that a killed build leaves none
 
-    def checksums() -> dict[str, str]:
-        return {path.name: file_hash(path) for path in folder.iterdir() if path != seal}
+    def hash_files() -> dict[str, str]:
+        return {path.name: file_hash(path) for path in folder.iterdir() if path != manifest}
 
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             with suppress(OSError, ValueError):
-                if json.loads(seal.read_bytes()) == (sums := checksums()):
-                    return folder, sums
+                checksums = json.loads(manifest.read_bytes())
+                if checksums == hash_files():
+                    return folder, checksums
             shutil.rmtree(folder, ignore_errors=True)
             try:
                 folder.mkdir()
@@ -44,8 +51,9 @@ def cached(kind: str, key: object, build: Callable[[Path], object]) -> tuple[Pat
             except BaseException:  # give the disk space back
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
-            seal.write_text(json.dumps(sums := checksums()))
-            return folder, sums
+            checksums = hash_files()
+            manifest.write_text(json.dumps(checksums))
+            return folder, checksums
     except OSError as error:
         raise UserError(
             f"cannot fill the cache in {cache_folder()}: {error}. "
@@ -56,19 +64,24 @@ def cached(kind: str, key: object, build: Callable[[Path], object]) -> tuple[Pat
 def download(name: str, urls: list[str], sha256: str, remedy: str) -> Path:
     """Fetch a small file once, from the first address that serves the expected bytes."""
 
-    def fetch(folder: Path) -> int:
+    def fetch(folder: Path) -> None:
+        # The system's certificates serve behind a company's proxy, but a Mac's Python has none.
+        context = ssl.create_default_context()
+        context.load_verify_locations(certifi.where())
         failures = ""
         for url in urls:
             note(f"downloading {url}")
             try:
-                with urlopen(url, timeout=10) as response:
+                with urlopen(url, timeout=10, context=context) as response:
                     content = response.read()
             except (OSError, HTTPException) as error:
                 failures += f"  {url}: {error}\n"
                 continue
             if hashlib.sha256(content).hexdigest() == sha256:
-                return (folder / name).write_bytes(content)
+                (folder / name).write_bytes(content)
+                return
             failures += f"  {url}: not the expected file (its checksum differs)\n"
         raise UserError(f"cannot download {name}:\n{failures}{remedy}")
 
-    return cached("downloads", sha256, fetch)[0] / name
+    folder, _ = cached("downloads", sha256, fetch)
+    return folder / name

@@ -3,26 +3,37 @@
 import hashlib
 import json
 import os
-import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nanokimi.errors import UserError, note
+from nanokimi._released.data_sources import Corpus as ReleasedCorpus
+from nanokimi.errors import UserError
 from nanokimi.files import blocks, file_hash
 
 from .cache import cached
-from .sources import Corpus
+from .folders import walk
+from .nanogpt import PlainUnpickler as PlainUnpickler
+from .nanogpt import check_ids, read_meta, refuse_lookalikes
+from .notes import note_once
+from .records import DEFAULT_FIELD
+from .sources import BUILT_IN, Corpus, find_files
 from .tokenizer import NAMES, Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer, load_gpt2
 
-CACHE_VERSION = 2  # raise it whenever the same files would give other tokens
+if TYPE_CHECKING:
+    from train import Settings
+
+CACHE_VERSION = 2  # raise it whenever the same Corpus.identity would give other tokens
 SPLITS = ("train.bin", "val.bin")
 MAX_VAL = 2_000_000  # characters (tokens, for a val.bin), so that evaluating stays quick
 BPE_SAMPLE = 8_000_000  # bytes that a vocabulary is learnt from; each can cost 35 more to learn
+DEFAULT_VOCAB_SIZE = 1024
+MAX_VOCAB_SIZE = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,40 +42,100 @@ class Dataset:
     val: np.ndarray
     tokenizer: Tokenizer
     fingerprint: str  # of the tokens and the split; checkpoints hold it, so it cannot change
+    n_files: int = 0  # 0 when unknown, as for nanoGPT's tokens
+    n_documents: int = 0  # likewise
 
 
-def dataset_for(cfg: Any, vocabulary: dict | None = None) -> Dataset:
-    """The dataset that train.py's settings name. An earlier run's vocabulary overrides theirs."""
-    tokenizer = Tokenizer.from_dict(vocabulary) if vocabulary else cfg.tokenizer
-    return load_dataset(cfg.dataset, tokenizer, cfg.vocab_size, cfg.encoding, cfg.text_field)
+def dataset_for(cfg: "Settings", vocabulary: dict | None = None) -> Dataset:
+    """The dataset that train.py's settings name.
+
+    An earlier run's vocabulary overrides theirs. When that run is being resumed, the vocabulary
+    also has the "fingerprint" of the tokens that it trained on.
+    """
+
+    def load(tokenizer: str | Tokenizer) -> Dataset:
+        return load_dataset(cfg.dataset, tokenizer, cfg.vocab_size, cfg.encoding, cfg.text_field)
+
+    if not vocabulary:
+        data = load(cfg.tokenizer)
+        note_unused_tokenizer_settings(cfg, data.tokenizer)
+        return data
+
+    tokenizer = Tokenizer.from_dict(vocabulary)
+    trained_on = vocabulary.get("fingerprint")
+    try:
+        data = load(tokenizer)
+    except UserError:
+        if trained_on and (released := load_as_released(cfg, tokenizer, trained_on)):
+            return released
+        raise
+    if trained_on and trained_on != data.fingerprint:
+        return load_as_released(cfg, tokenizer, trained_on) or data
+    return data
 
 
 def load_dataset(
     dataset: str,
     tokenizer: str | Tokenizer = "byte",
-    vocab_size: int = 1024,
+    vocab_size: int = DEFAULT_VOCAB_SIZE,
     encoding: str = "auto",
     text_field: str = "text",
 ) -> Dataset:
     """Prepare a dataset, unless the cache has it, and map its tokens. See docs/data.md."""
     if isinstance(tokenizer, str) and tokenizer not in NAMES:
         raise UserError(f"--tokenizer={tokenizer} is unknown. Choose from {', '.join(NAMES)}.")
-    if tokenizer == "bpe" and not 257 <= vocab_size <= 1 << 20:
+    if tokenizer == "bpe" and not 257 <= vocab_size <= MAX_VOCAB_SIZE:
         raise UserError(
-            f"--vocab_size={vocab_size} must be from 257 (the bytes and end-of-text) to {1 << 20}."
+            f"--vocab_size={vocab_size} must be from 257 (the bytes and end-of-text) "
+            f"to {MAX_VOCAB_SIZE}."
         )
-    path = Path(os.path.expanduser(dataset))
-    has_tokens = any(os.path.isfile(path / name) for name in SPLITS)
-    if has_tokens and dataset not in ("", "python", "shakespeare"):
-        return load_nanogpt(path, tokenizer)
+    if folder := nanogpt_folder(dataset):
+        refuse_lookalikes(folder)
+        note_unused_reading_settings(folder, encoding, text_field)
+        return load_nanogpt(folder, tokenizer)
 
     corpus = Corpus(dataset, encoding, text_field)
     if isinstance(tokenizer, str):
         tokenizer = make_tokenizer(tokenizer, corpus, vocab_size)
+    return tokenize(corpus, tokenizer)
+
+
+def all_tokens(
+    path: str, tokenizer: Tokenizer, encoding: str = "auto", text_field: str = "text"
+) -> np.ndarray:
+    """The tokens of a whole dataset, memory-mapped and not split, to evaluate a model on."""
+    if folder := nanogpt_folder(path):
+        data = load_dataset(path, tokenizer, encoding=encoding, text_field=text_field)
+        parts = [folder / name for name in SPLITS]
+        key: object = (data.fingerprint, file_hash(folder / "val.bin"))
+        entry, _ = cached("tokens", key, lambda entry: concatenate(parts, entry / "all.bin"))
+        return np.memmap(entry / "all.bin", "<u2", "r")
+
+    corpus = Corpus(path, encoding, text_field)
+
+    def build(entry: Path) -> None:
+        chunks = (("all", document, text) for document, text in corpus.read("tokenizing"))
+        if write_parts(entry, chunks, tokenizer) == 0:
+            raise UserError(f"{path} is empty. Give some text.")
+        corpus.check_unchanged()
+
+    key = (CACHE_VERSION, corpus.identity, tokenizer.to_dict(), "all")
+    entry, _ = cached("tokens", key, build)
+    return np.memmap(entry / "all.bin", id_type(tokenizer), "r")
+
+
+def tokenize(corpus: Corpus | ReleasedCorpus, tokenizer: Tokenizer) -> Dataset:
     key = (CACHE_VERSION, corpus.identity, tokenizer.to_dict())
-    folder, sums = cached("tokens", key, lambda folder: write_tokens(folder, corpus, tokenizer))
-    train, val = (np.memmap(folder / name, id_type(tokenizer), "r") for name in SPLITS)
-    return Dataset(train, val, tokenizer, fingerprint(sums["train.bin"], sums["val.bin"]))
+    folder, checksums = cached("tokens", key, lambda entry: write_tokens(entry, corpus, tokenizer))
+    counted = folder / "n_documents.txt"  # version 0.1 did not write it
+    return Dataset(
+        train=np.memmap(folder / "train.bin", id_type(tokenizer), "r"),
+        val=np.memmap(folder / "val.bin", id_type(tokenizer), "r"),
+        tokenizer=tokenizer,
+        fingerprint=fingerprint(checksums["train.bin"], checksums["val.bin"]),
+        n_files=corpus.n_files,
+        n_documents=int(counted.read_text()) if counted.exists() else 0,
+    )
 
 
 def id_type(tokenizer: Tokenizer) -> str:
@@ -75,30 +146,35 @@ def fingerprint(train_sha256: str, val_sha256: str) -> str:
     return hashlib.sha256((train_sha256 + val_sha256).encode()).hexdigest()
 
 
-def split(corpus: Corpus, task: str) -> Iterator[tuple[str, int, str]]:
+def split(corpus: Corpus | ReleasedCorpus, task: str) -> Iterator[tuple[str, int, str]]:
     """The text as ("train" or "val", document, chunk). The last 10% of it validates."""
-    left = max(corpus.length * 9 // 10, corpus.length - MAX_VAL)
+    left_to_train = max(corpus.length * 9 // 10, corpus.length - MAX_VAL)
     for document, chunk in corpus.read(task):
-        if train := chunk[:left]:
+        train = chunk[:left_to_train]
+        val = chunk[left_to_train:]
+        if train:
             yield "train", document, train
-        if val := chunk[left:]:
+        if val:
             yield "val", document, val
-        left -= len(train)
+        left_to_train -= len(train)
 
 
 def training_sample(corpus: Corpus) -> Iterator[str]:
     """At most about BPE_SAMPLE bytes, spread evenly over the training split."""
-    seen = taken = 0
+    characters_read = 0
+    bytes_taken = 0
     for part, _, chunk in split(corpus, "sampling"):
-        if part == "train" and taken / BPE_SAMPLE <= seen / corpus.length:
-            taken += len(chunk.encode())
+        if part == "train" and bytes_taken / BPE_SAMPLE <= characters_read / corpus.length:
+            bytes_taken += len(chunk.encode())
             yield chunk
-        seen += len(chunk)
+        characters_read += len(chunk)
 
 
 def make_tokenizer(name: str, corpus: Corpus, vocab_size: int) -> Tokenizer:
-    if name in ("byte", "gpt2"):
-        return byte_tokenizer() if name == "byte" else load_gpt2()
+    if name == "byte":
+        return byte_tokenizer()
+    if name == "gpt2":
+        return load_gpt2()
 
     def learn(folder: Path) -> None:
         if name == "char":
@@ -112,23 +188,51 @@ def make_tokenizer(name: str, corpus: Corpus, vocab_size: int) -> Tokenizer:
     folder, _ = cached("tokenizers", key, learn)
     tokenizer = Tokenizer.from_dict(json.loads((folder / "tokenizer.json").read_bytes()))
     if name == "bpe" and tokenizer.vocab_size < vocab_size:
-        note(f"the text is enough for {tokenizer.vocab_size} tokens, not --vocab_size={vocab_size}")
+        note_once(
+            f"the text of {corpus.name} is enough for {tokenizer.vocab_size} tokens, "
+            f"not --vocab_size={vocab_size}"
+        )
     return tokenizer
 
 
-def write_tokens(folder: Path, corpus: Corpus, tokenizer: Tokenizer) -> None:
-    """Write train.bin and val.bin, with an end-of-text id between documents if there is one."""
-    dtype, previous = id_type(tokenizer), None
-    separator = np.array([] if tokenizer.eot is None else [tokenizer.eot], dtype).tobytes()
-    with open(folder / "train.bin", "wb") as train, open(folder / "val.bin", "wb") as val:
-        for (part, document), chunks in groupby(split(corpus, "tokenizing"), lambda c: c[:2]):
-            file = train if part == "train" else val
-            if previous not in (None, document):
-                file.write(separator)
-            for ids in tokenizer.encode_chunks(text for _, _, text in chunks):
-                file.write(ids.astype(dtype).tobytes())
-            previous = document
+def write_tokens(folder: Path, corpus: Corpus | ReleasedCorpus, tokenizer: Tokenizer) -> None:
+    """Write train.bin and val.bin, and how many documents they hold."""
+    n_documents = write_parts(folder, split(corpus, "tokenizing"), tokenizer)
+    (folder / "n_documents.txt").write_text(str(n_documents))
     corpus.check_unchanged()
+
+
+def write_parts(folder: Path, chunks: Iterable[tuple[str, int, str]], tokenizer: Tokenizer) -> int:
+    """Write each (part, document, text) to the part's .bin file, and count the documents.
+
+    An end-of-text id stands between documents, if the vocabulary has one.
+    """
+    dtype = id_type(tokenizer)
+    separator = b"" if tokenizer.eot is None else np.array(tokenizer.eot, dtype).tobytes()
+    n_documents = 0
+    previous = None
+    for part, chunks_of_part in groupby(chunks, lambda chunk: chunk[0]):
+        with open(folder / f"{part}.bin", "wb", buffering=1 << 16) as file:
+            for document, chunks_of_document in groupby(chunks_of_part, lambda chunk: chunk[1]):
+                if document != previous:  # else the split runs through this document
+                    file.write(separator if n_documents else b"")
+                    n_documents += 1
+                for ids in tokenizer.encode_chunks(text for _, _, text in chunks_of_document):
+                    file.write(ids.astype(dtype).tobytes())
+                previous = document
+    return n_documents
+
+
+def concatenate(paths: list[Path], target: Path) -> None:
+    with open(target, "wb") as file:
+        for path in paths:
+            file.writelines(blocks(path))
+
+
+def nanogpt_folder(dataset: str) -> Path | None:
+    path = Path(os.path.expanduser(dataset))
+    has_tokens = any(os.path.isfile(path / name) for name in SPLITS)
+    return path if has_tokens and dataset not in ("", *BUILT_IN) else None
 
 
 def load_nanogpt(folder: Path, wanted: str | Tokenizer) -> Dataset:
@@ -141,42 +245,60 @@ def load_nanogpt(folder: Path, wanted: str | Tokenizer) -> Dataset:
                 f"{folder} was tokenized with another vocabulary than this model's. "
                 "Give --dataset the text itself, or train a new model."
             )
-    tokenizer = wanted if isinstance(wanted, Tokenizer) else own or load_gpt2()
-    for path in (folder / name for name in SPLITS):
-        if not path.is_file() or not path.stat().st_size or path.stat().st_size % 2:
-            raise UserError(f"{path} is missing, empty or cut short. Prepare the folder again.")
-        largest = max(np.frombuffer(block, "<u2").max() for block in blocks(path))
-        if largest >= tokenizer.vocab_size:
-            raise UserError(
-                f"{path} holds the id {largest}, but its {tokenizer.name} vocabulary has only "
-                f"{tokenizer.vocab_size}. It must be uint16, beside the meta.pkl written with it."
-            )
+        tokenizer = wanted
+    else:
+        tokenizer = own or load_gpt2()
+    for name in SPLITS:
+        check_ids(folder / name, tokenizer)
     train = np.memmap(folder / "train.bin", "<u2", "r")
     val = np.memmap(folder / "val.bin", "<u2", "r")[-MAX_VAL:]
-    sums = file_hash(folder / "train.bin"), hashlib.sha256(val.tobytes()).hexdigest()
-    return Dataset(train, val, tokenizer, fingerprint(*sums))
+    val_sha256 = hashlib.sha256(val.tobytes()).hexdigest()
+    return Dataset(train, val, tokenizer, fingerprint(file_hash(folder / "train.bin"), val_sha256))
 
 
-class PlainUnpickler(pickle.Unpickler):
-    """A pickle runs code only through the names it looks up, so allow it none."""
+def load_as_released(cfg: "Settings", tokenizer: Tokenizer, trained_on: str) -> Dataset | None:
+    """The dataset as version 0.1 read it, if that gives the tokens that a run was trained on."""
+    for data in released_readings(cfg, tokenizer):
+        if data.fingerprint == trained_on:
+            note_once(f"reading {cfg.dataset} as nanokimi 0.1 did, when this run began")
+            return data
+    return None
 
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+
+def released_readings(cfg: "Settings", tokenizer: Tokenizer) -> Iterator[Dataset]:
+    if folder := nanogpt_folder(cfg.dataset):
+        with suppress(UserError):
+            yield load_nanogpt(folder, tokenizer)
+        return
+    paths = find_files(cfg.dataset)
+    choices = [paths]
+    if cfg.dataset not in BUILT_IN:
+        # It also read any export that lay in the folder by then. An earlier run made it fail.
+        root = Path(os.path.expanduser(cfg.dataset))
+        with_exports = list(walk(root, leave_out=("run", "comparison")))
+        if with_exports != paths:
+            choices.append(with_exports)
+    for paths in choices:
+        with suppress(UserError):
+            corpus = ReleasedCorpus(cfg.dataset, paths, cfg.encoding, cfg.text_field)
+            yield tokenize(corpus, tokenizer)
 
 
-def read_meta(path: Path) -> Tokenizer | None:
-    """The characters in nanoGPT's meta.pkl. None stands for GPT-2's vocabulary."""
-    if not path.exists():
-        return None
-    try:
-        with open(path, "rb") as file:
-            itos = PlainUnpickler(file).load()["itos"]
-        chars = [itos[i] for i in range(len(itos))]
-        if any(len(char) != 1 for char in chars) or len(set(chars)) < len(chars):
-            raise ValueError("its tokens are not distinct single characters")
-        return Tokenizer("char", [char.encode() for char in chars])
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        raise UserError(
-            f"{path} is not nanoGPT's table of characters: {error!r}. "
-            "Remove it if the ids are GPT-2's; otherwise give --dataset the text itself."
-        ) from None
+def note_unused_reading_settings(folder: Path, encoding: str, text_field: str) -> None:
+    if encoding != "auto":
+        note_once(f"--encoding={encoding} has no effect: {folder} holds tokens, not text")
+    if text_field != DEFAULT_FIELD:
+        note_once(f"--text_field={text_field} has no effect: {folder} holds tokens, not records")
+
+
+def note_unused_tokenizer_settings(cfg: "Settings", used: Tokenizer) -> None:
+    """A setting at its default may not have been asked for, so it gets no note."""
+    if cfg.tokenizer not in ("bpe", used.name):
+        note_once(
+            f"--tokenizer={cfg.tokenizer} has no effect: {cfg.dataset} holds {used.name} tokens"
+        )
+    if used.name != "bpe" and cfg.vocab_size not in (DEFAULT_VOCAB_SIZE, used.vocab_size):
+        note_once(
+            f"--vocab_size={cfg.vocab_size} has no effect: only bpe learns a vocabulary, "
+            f"and {used.name} has {used.vocab_size:,} tokens for {cfg.dataset}"
+        )

@@ -1,32 +1,27 @@
 """From what `--dataset` names to a stream of clean text, however the files were saved."""
 
-import codecs
-import json
 import os
-import re
 import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TextIO
 
-from nanokimi.errors import UserError, note
+from nanokimi._released import data_sources as released
+from nanokimi.errors import UserError
 from nanokimi.files import file_hash, progress
+from nanokimi.text import named_codec
 
 from .cache import download
+from .folders import walk
+from .formats import CHUNK, Source, identify, read_documents
+from .notes import first_few, note_once
+from .records import DEFAULT_FIELD
 
+BUILT_IN = ("python", "shakespeare")
 SHAKESPEARE_URLS = [
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 ]
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
-CHUNK = 1 << 16  # characters read at a time
-MAX_LINE = 1 << 24  # characters in a line of JSON, which has to be parsed whole
-BOMS = {  # UTF-32 comes first, because its little-endian mark starts with UTF-16's
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8-sig": (codecs.BOM_UTF8,),
-}
 
 
 def find_files(dataset: str) -> list[Path]:
@@ -36,150 +31,54 @@ def find_files(dataset: str) -> list[Path]:
         remedy = "Without a network, pass a copy of it, or any text, as --dataset=FILE."
         return [download("shakespeare.txt", SHAKESPEARE_URLS, SHAKESPEARE_SHA256, remedy)]
     path = Path(os.path.expanduser(dataset))
-    if not dataset or not (path.is_file() or path.is_dir()):
+    if not dataset or not (os.path.isfile(path) or os.path.isdir(path)):
         raise UserError(
-            f"--dataset={dataset} is neither a file nor a folder. Give the path of a text file, "
-            "a JSON Lines file or a folder, or one of the names python and shakespeare."
+            f"--dataset={dataset} is neither a file nor a folder. Give the path of a text, "
+            "a table, a JSON file or a folder, or one of the names python and shakespeare."
         )
     return list(walk(path))
-
-
-def walk(path: Path) -> Iterator[Path]:
-    """The visible files under a path, in the same order on any system and in any locale."""
-    if path.is_file():
-        yield path
-    elif path.is_dir():
-        for child in sorted(path.iterdir(), key=os.fsencode):
-            if not child.name.startswith(".") and not (child.is_symlink() and child.is_dir()):
-                yield from walk(child)
-
-
-def looks_binary(text: str) -> bool:
-    """Text has a stray control character at most. One in twelve random bytes is one."""
-    return len(re.findall("[\0-\x07\x0e-\x1a]", text)) > 1 + len(text) // 50
-
-
-def as_text(head: bytes, encoding: str) -> str:
-    """The start of a file decoded, or nothing if it is not text in this encoding."""
-    with suppress(UnicodeError):
-        text = codecs.getincrementaldecoder(encoding)().decode(head)  # it may end mid-character
-        return "" if looks_binary(text) else text
-    return ""
-
-
-def detect_encoding(path: Path, fallback: str) -> str | None:
-    """The Unicode encoding that a file shows, else `fallback`. None if it is not text."""
-    with open(path, "rb") as file:
-        head = file.read(CHUNK)
-    for encoding, marks in BOMS.items():
-        if head.startswith(marks):
-            return encoding
-    if not as_text(head, "utf-8"):
-        for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-            if re.search("[ \r\n]", as_text(head, encoding)):  # these give the byte order away
-                return encoding
-    elif fallback != "utf-8":  # a folder may mix UTF-8 with older files: garble neither
-        with suppress(UnicodeError), open(path, encoding="utf-8") as text:
-            if sum(not chunk.isascii() for chunk in read_chunks(text)):  # reads to the end
-                return "utf-8"
-    return None if looks_binary(head.decode(fallback, "replace")) else fallback
-
-
-def is_json_lines(path: Path, encoding: str) -> bool:
-    if path.suffix.lower() == ".json":  # records are; a project's settings files are plain text
-        with open(path, encoding=encoding, errors="replace") as file:
-            return bool(re.match(r'\{ ?"|\[\s*\{', file.read(80)))
-    return path.suffix.lower() in (".jsonl", ".ndjson")
-
-
-@contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
-    try:
-        with open(path, encoding=encoding) as file:  # this also turns CRLF and CR into LF
-            yield file
-    except UnicodeError as e:
-        near = e.object[: e.end + 20][-50:] if isinstance(e, UnicodeDecodeError) else "its start"
-        raise UserError(
-            f"{path} is not valid {encoding} near {near!r}. Save it as UTF-8, or say what it is: "
-            "--encoding=cp1252 for Western Windows text, or cp1251, gb18030, shift_jis and so on."
-        ) from None
-
-
-def read_chunks(file: TextIO) -> Iterator[str]:
-    return iter(lambda: file.read(CHUNK), "")
-
-
-def read_records(file: TextIO, field: str) -> Iterator[str]:
-    """The text of each line of a JSON Lines file, as clean as if it had a file of its own."""
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), start=1):
-        where = f"{file.name}, line {number}"
-        if len(line) == MAX_LINE:
-            raise UserError(f"{where} is over {MAX_LINE:,} characters. Split it, or use a .txt.")
-        if not (line := line.lstrip("\ufeff").strip()):  # joined files have marks inside
-            continue
-        try:
-            record = json.loads(line, strict=False)
-        except (ValueError, RecursionError) as error:
-            raise UserError(
-                f"{where} is not JSON ({getattr(error, 'msg', error)}). JSON Lines has one whole "
-                "object on each line; to train on the file as plain text, rename it to .txt."
-            ) from None
-        fields = record if isinstance(record, dict) else {}
-        if field not in fields or not isinstance(fields[field], str | None):
-            choices = [name for name, value in fields.items() if isinstance(value, str)]
-            raise UserError(
-                f"{where} is not an object with text in the field {field!r}. Mend the line, or "
-                f"name another field with --text_field (those with text: {choices})."
-            )
-        text = (fields[field] or "").removeprefix("\ufeff")
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-        yield text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 class Corpus:
     """The text files of a dataset, to be read as often as needed and never held in memory."""
 
     def __init__(self, dataset: str, encoding: str = "auto", text_field: str = "text") -> None:
-        fallback = "utf-8" if encoding == "auto" else encoding
-        try:
-            b"a".decode(fallback, "replace")
-        except (LookupError, ValueError):
-            raise UserError(f"--encoding={encoding} is unknown. Try auto or cp1252.") from None
-        self.name, self.text_field = dataset, text_field
-        found = {path: detect_encoding(path, fallback) for path in find_files(dataset)}
-        self.encodings = {path: encoding for path, encoding in found.items() if encoding}
-        binary = [path for path in found if path not in self.encodings]
-        if binary and not self.encodings:
-            raise UserError(
-                f"{binary[0]} is binary, not text. Unpack it or save it as plain text; if it is "
-                "text already, give its --encoding; if it is nanoGPT's train.bin, give its folder."
-            )
-        if binary:
-            note(f"skipping {len(binary)} binary file(s): {', '.join(map(str, binary[:3]))}")
+        named_codec(encoding)  # refuses an unknown one, even if there are no files
+        if not text_field.strip():
+            raise UserError("--text_field is empty. Name the column or field that holds the text.")
+        self.name = dataset
+        self.text_field = text_field
+        found = [identify(path, encoding, text_field) for path in find_files(dataset)]
+        self.sources = leave_out_binary(found)
+        self.encodings = {source.path: source.codec for source in self.sources}
         self.identity = self._identify()
+        self._note_unused_field()
+        if encoding != "auto" and not self._uses(named_codec(encoding)):
+            note_once(f"--encoding={encoding} has no effect: {dataset} is recognisably Unicode")
 
-    def check_unchanged(self) -> None:
-        if self._identify() != self.identity:
-            raise UserError(f"{self.name} changed while it was being read. Run the command again.")
-
-    def _identify(self) -> list[object]:
-        """All that the text depends on. Sizes and dates can lie, so this reads every byte."""
-        files = [(file_hash(path), e, is_json_lines(path, e)) for path, e in self.encodings.items()]
-        return [self.text_field, *files]
+    @property
+    def n_files(self) -> int:
+        return len(self.sources)
 
     def read(self, task: str) -> Iterator[tuple[int, str]]:
         """The text in order, as (number of the document, chunk of it). No chunk is empty."""
         document = 0
-        with progress(task, sum(path.stat().st_size for path in self.encodings)) as bar:
-            for path, encoding in self.encodings.items():
-                records, done = is_json_lines(path, encoding), bar.n
-                with open_text(path, encoding) as file:
-                    texts = read_records(file, self.text_field) if records else read_chunks(file)
-                    for text in texts:
+        sizes = [source.path.stat().st_size for source in self.sources]
+        with progress(task, sum(sizes)) as bar:
+            for source, size in zip(self.sources, sizes):
+                bytes_before = bar.n
+                unreported = 0
+                with open(source.path, "rb") as raw:
+                    for text in read_documents(source, raw, self.text_field):
                         for start in range(0, len(text), CHUNK):
                             yield document, text[start : start + CHUNK]
-                        document += records
-                        bar.update(done + os.lseek(file.fileno(), 0, os.SEEK_CUR) - bar.n)
+                        if source.format != "text":
+                            document += 1
+                        unreported += len(text)
+                        if unreported >= CHUNK:  # asking a file for its position is expensive
+                            bar.update(bytes_before + raw.tell() - bar.n)
+                            unreported = 0
+                bar.update(bytes_before + size - bar.n)
                 document += 1
 
     @cached_property
@@ -189,3 +88,64 @@ class Corpus:
         if length < 2:
             raise UserError(f"{self.name} is empty, or nearly. Give --dataset some more text.")
         return length
+
+    def check_unchanged(self) -> None:
+        if self._identify() != self.identity:
+            raise UserError(f"{self.name} changed while it was being read. Run the command again.")
+
+    def _identify(self) -> list[object]:
+        """All that the text depends on. Sizes and dates can lie, so this reads every byte."""
+        identity: list[object] = [self.text_field]
+        for source in self.sources:
+            # Spelt as in version 0.1, so that the tokens which it prepared are still found.
+            spelling = {"text": False, "jsonl": True}.get(source.format, source.format)
+            layout = repr(source.header) if source.header else spelling
+            identity.append((file_hash(source.path), source.codec, layout))
+        return identity
+
+    def _uses(self, codec: str) -> bool:
+        """utf-8 counts as used by a file in utf-8-sig."""
+        return any(source.codec.startswith(codec) for source in self.sources)
+
+    def _note_unused_field(self) -> None:
+        lacking = [source for source in self.sources if source.lacks_field]
+        has_fields = any(source.format not in ("text", "json strings") for source in self.sources)
+        if lacking:
+            note_once(
+                f"reading {first_few([source.path for source in lacking])} as plain text: "
+                f"{lacking[0].path.name} has {lacking[0].lacks_field}. --text_field names another"
+            )
+        elif self.text_field != DEFAULT_FIELD and not has_fields:
+            note_once(
+                f"--text_field={self.text_field} has no effect: {self.name} has no such field. "
+                "If it holds records, its name must end in .csv, .tsv, .json or .jsonl"
+            )
+
+
+def leave_out_binary(found: list[Source]) -> list[Source]:
+    """Skip what is not text, unless there is nothing else."""
+    shards = [source.path for source in found if source.format == "tokens"]
+    binary = [source.path for source in found if source.format == "binary"]
+    readable = [source for source in found if source.format not in ("tokens", "binary")]
+    if shards and not readable:
+        raise UserError(
+            f"{shards[0]} is binary, by its name a shard of token ids. Give --dataset the text "
+            "itself, or a folder with nanoGPT's train.bin and val.bin. If it is text, call it .txt."
+        )
+    if binary and not readable:
+        raise UserError(
+            f"{binary[0]} is binary, not text. Unpack it, or save it as plain text or CSV; "
+            "if it is text already, give its --encoding, such as utf-16-le."
+        )
+    if shards:
+        note_once(f"skipping {len(shards)} token shard(s) or binary file(s): {first_few(shards)}")
+    if binary:
+        note_once(f"skipping {len(binary)} binary file(s): {first_few(binary)}")
+    return readable
+
+
+def __getattr__(name: str) -> object:
+    """The helpers that this module had in version 0.1."""
+    if name.startswith("_") or not hasattr(released, name):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(released, name)

@@ -6,13 +6,16 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nanokimi.errors import UserError
 
 from .cache import download
+
+if TYPE_CHECKING:
+    from tiktoken import Encoding
 
 NAMES = ("char", "byte", "bpe", "gpt2")
 GPT2_URLS = [  # where tiktoken gets it, then the same file elsewhere
@@ -27,6 +30,7 @@ BPE_PATTERN = r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+"
 # Matches up to the last place where both patterns surely end a word, so a cut changes no token.
 LAST_WORD_END = re.compile(r".*(\S(?=[ \t\n])|[^\W_](?=[,.，。]))", re.DOTALL)
 MAX_PIECE = 1 << 16  # characters encoded at a time
+N_CODE_POINTS = 0x110000  # in Unicode
 
 
 @dataclass(frozen=True)
@@ -48,13 +52,15 @@ class Tokenizer:
         # Python passes on the bytes of a command line that it cannot decode as lone surrogates.
         text = re.sub("[\ud800-\udc7f\udd00-\udfff]", "\ufffd", text)
         text = text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
-        return [i for ids in self.encode_chunks([text]) for i in ids.tolist()]
+        pieces = list(self.encode_chunks([text]))
+        return np.concatenate(pieces).tolist()
 
     def encode_chunks(self, chunks: Iterable[str]) -> Iterator[np.ndarray]:
         """Encode one text of any length. The ids do not depend on where its chunks were cut."""
         text = ""
         for chunk in chunks:
-            text, start = text + chunk, 0
+            text += chunk
+            start = 0
             while len(text) - start > MAX_PIECE:
                 words = LAST_WORD_END.match(text, start, start + MAX_PIECE)
                 end = words.end() if words else start + MAX_PIECE
@@ -101,13 +107,13 @@ class Tokenizer:
 
     @cached_property
     def _id_of_code_point(self) -> np.ndarray:
-        table = np.full(0x110000, -1, np.int32)
+        table = np.full(N_CODE_POINTS, -1, np.int32)
         known = code_points(b"".join(self.tokens).decode())
         table[known] = np.arange(len(known))
         return table
 
     @cached_property
-    def _tiktoken(self) -> Any:
+    def _tiktoken(self) -> "Encoding":
         from tiktoken import Encoding
 
         assert self.pattern
@@ -129,16 +135,26 @@ def byte_tokenizer() -> Tokenizer:
 
 def char_tokenizer(chunks: Iterable[tuple[int, str]]) -> Tokenizer:
     """The sorted characters of (document, text) chunks, as in nanoGPT."""
-    seen, last, documents = np.zeros(0x110000, bool), None, 0
+    occurs = np.zeros(N_CODE_POINTS, bool)
+    n_documents = 0
+    previous = None
     for document, text in chunks:
-        seen[code_points(text)] = True
-        last, documents = document, documents + (document != last)
-    tokens = [chr(code).encode() for code in np.flatnonzero(seen)]
-    return with_eot("char", tokens) if documents > 1 else Tokenizer("char", tokens)
+        occurs[code_points(text)] = True
+        if document != previous:
+            n_documents += 1
+        previous = document
+    tokens = [chr(code).encode() for code in np.flatnonzero(occurs)]
+    return with_eot("char", tokens) if n_documents > 1 else Tokenizer("char", tokens)
 
 
 def bpe_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    import rustbpe
+    try:
+        import rustbpe
+    except ImportError:
+        raise UserError(
+            "learning a bpe vocabulary needs rustbpe: pip install rustbpe. "
+            "Where it does not install, use --tokenizer=byte, char or gpt2."
+        ) from None
 
     trainer = rustbpe.Tokenizer()
     trainer.train_from_iterator(iter(texts), vocab_size - 1, pattern=BPE_PATTERN)
@@ -148,9 +164,11 @@ def bpe_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
 
 def load_gpt2() -> Tokenizer:
     remedy = "GPT-2's vocabulary needs the network once; --tokenizer=bpe, byte and char never do."
-    ids = json.loads(download("gpt2-vocab.json", GPT2_URLS, GPT2_SHA256, remedy).read_bytes())
+    path = download("gpt2-vocab.json", GPT2_URLS, GPT2_SHA256, remedy)
+    ids = json.loads(path.read_bytes())
     # The file spells a visible byte as itself, and the other 68 as the characters from 256 on.
     invisible = [i for i in range(256) if not chr(i).isprintable() or chr(i) == " "]
-    unspell = dict(enumerate(invisible, start=256))
+    to_byte = dict(enumerate(invisible, start=256))
     words = sorted(ids, key=ids.get)[:-1]  # the last is <|endoftext|>
-    return with_eot("gpt2", [w.translate(unspell).encode("latin-1") for w in words], GPT2_PATTERN)
+    tokens = [word.translate(to_byte).encode("latin-1") for word in words]
+    return with_eot("gpt2", tokens, GPT2_PATTERN)

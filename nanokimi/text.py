@@ -13,17 +13,8 @@ from nanokimi.errors import UserError
 
 SAMPLE_BYTES = 1 << 16
 # Older encodings cannot be told apart reliably, so they are never guessed.
-RECOGNISED = [
-    "ascii",
-    "utf-8",
-    "utf-8-sig",
-    "utf-16",
-    "utf-16-le",
-    "utf-16-be",
-    "utf-32",
-    "utf-32-le",
-    "utf-32-be",
-]
+RECOGNISED = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
+UNMARKED = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")  # with no byte-order mark
 
 
 def read_text(path: Path, encoding: str = "auto") -> str:
@@ -58,17 +49,21 @@ def choose_codec(file: IO[bytes], encoding: str) -> str | None:
         sample += next((block for block in blocks if not block.isascii()), b"")
     file.seek(0)
 
-    shown = chardet.detect(
+    result = chardet.detect(
         sample,
-        include_encodings=RECOGNISED,
+        include_encodings=RECOGNISED if named in UNMARKED else RECOGNISED + UNMARKED,
         no_match_encoding="ascii",
         empty_input_encoding="ascii",
         compat_names=False,
-    )["encoding"]
-    # chardet also has no answer for coloured logs, and for texts that open with "BM" or "OTTO".
-    if shown is None and "\0" in sample.decode(named, "replace"):
-        return None
-    return named if shown in (None, "ascii") else shown
+    )
+    shown = result["encoding"]
+    if shown is None:
+        # That means binary, but chardet says it too of coloured logs, and of texts that open
+        # like a known format ("BMW", "OTTO"). Those decode, a stray byte aside.
+        text = sample.decode(named, "replace")
+        return named if text.count("\0") + text.count("\ufffd") <= 1 else None
+    is_evident = shown != "ascii" and result["confidence"] > 0.5
+    return shown if is_evident else named
 
 
 @contextmanager

@@ -1,24 +1,29 @@
 """Splitting, the cache, and nanoGPT's folders."""
 
 import errno
+import gzip
+import hashlib
 import json
 import os
 import pickle
 import random
+import shutil
 import subprocess
 import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from data import Tokenizer, load_dataset
+from data import Dataset, Tokenizer, all_tokens, dataset_for, load_dataset
 from data import dataset as module
 from data.sources import Corpus
+from data.tokenizer import byte_tokenizer
 from nanokimi.errors import UserError
 
 WORDS = ["the", "cat", "sat", "naïve", "天地", "🙂", "42", "<|endoftext|>", "\n", "  ", "it's,"]
@@ -333,6 +338,8 @@ def test_no_code_in_meta_runs(nanogpt, tmp_path):
         ("train.bin", b"\0\0\0", "cut short"),
         ("train.bin", bytes(3 << 20) + bytes([len(set(TEXT)), 0]), f"id {len(set(TEXT))}"),
         ("val.bin", b"\xff\xff", "id 65535"),
+        ("train.bin", b"version https://git-lfs.github.com/spec/v1\n\n", "git lfs pull"),
+        ("train.bin", np.array([20240520, 1], "<i4").tobytes(), "shard with a header"),
         ("meta.pkl", b"", "table of characters"),
         ("meta.pkl", pickle.dumps([1, 2]), "table of characters"),
         ("meta.pkl", pickle.dumps({"itos": {0: "word"}}), "single characters"),
@@ -344,3 +351,148 @@ def test_a_damaged_nanogpt_folder_is_named(nanogpt, name, content, message):
     (nanogpt / name).unlink() if content is None else (nanogpt / name).write_bytes(content)
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         load_dataset(str(nanogpt))
+
+
+def settings(dataset, **changes):
+    defaults = dict(tokenizer="byte", vocab_size=1024, encoding="auto", text_field="text")
+    return SimpleNamespace(dataset=str(dataset), **defaults | changes)
+
+
+def test_files_and_documents_are_counted_and_the_cache_remembers(write, tmp_path, monkeypatch):
+    write(json_lines("one", "", "two"), "folder/a.jsonl")
+    write(TEXT, "folder/b.txt")  # the split runs through this one
+    write("\0" * 99, "folder/c.png")
+    for _ in range(2):
+        data = load_dataset(str(tmp_path / "folder"))
+        assert (data.n_files, data.n_documents) == (2, 3)
+        monkeypatch.setattr(Corpus, "read", Mock(side_effect=AssertionError("read again")))
+    assert Dataset(data.train, data.val, data.tokenizer, data.fingerprint).n_documents == 0
+
+
+def test_all_tokens_is_the_whole_text_unsplit(write, nanogpt, monkeypatch):
+    monkeypatch.setattr(module, "MAX_VAL", 100)
+    byte = byte_tokenizer()
+    tokens = all_tokens(write(json_lines("ab", "", "c"), "a.jsonl"), byte)
+    assert isinstance(tokens, np.memmap) and tokens.tolist() == [97, 98, byte.eot, 99]
+    assert all_tokens(write("x"), byte).tolist() == [120]
+    bpe = load_dataset(write(TEXT), "bpe", 300).tokenizer
+    assert all_tokens(write(TEXT), bpe).tolist() == bpe.encode(TEXT)
+    char = load_dataset(str(nanogpt)).tokenizer
+    assert char.decode(all_tokens(str(nanogpt), char)) == TEXT
+    with pytest.raises(UserError, match="a.txt is empty"):
+        all_tokens(write(""), byte)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "name", "value"),
+    [
+        (False, "text_field", "body"),
+        (False, "encoding", "cp1252"),
+        (False, "vocab_size", 500),
+        (True, "text_field", "body"),
+        (True, "encoding", "cp1252"),
+        (True, "vocab_size", 500),
+        (True, "tokenizer", "gpt2"),
+    ],
+)
+def test_a_setting_with_no_effect_gets_one_line(write, nanogpt, capsys, tokens, name, value):
+    dataset, tokenizer = (nanogpt, "bpe") if tokens else (write("café au lait"), "byte")
+    dataset_for(settings(dataset, tokenizer=tokenizer))
+    assert capsys.readouterr().err == ""
+    for _ in range(2):
+        dataset_for(settings(dataset, **{"tokenizer": tokenizer, name: value}))
+    [line] = capsys.readouterr().err.splitlines()
+    assert f"--{name}={value} has no effect" in line
+
+
+@pytest.mark.parametrize("name", ["text_field", "encoding", "tokenizer"])
+def test_an_empty_setting_is_refused(write, name):
+    with pytest.raises(UserError, match=f"--{name}"):
+        dataset_for(settings(write(TEXT), **{name: ""}))
+
+
+@pytest.mark.parametrize("out_dir", [".", "out/run"])
+def test_a_dataset_does_not_grow_by_what_nanokimi_writes_in_it(tiny, text, monkeypatch, out_dir):
+    from nanokimi.export.command import ExportSettings, export
+    from train import train
+
+    monkeypatch.chdir(text.parent)  # which holds the cache too
+    expected = load_dataset(str(text)).fingerprint
+    train(tiny(dataset=".", out_dir=out_dir, max_iters=2))
+    export(ExportSettings(out_dir=out_dir, to="exported"))
+    Path("compared").mkdir()
+    Path("compared/results.json").write_text('{"arguments": [], "metric": "val_loss", "arms": []}')
+    Path("compared/report.md").write_text("# Comparison")
+    assert load_dataset(".").fingerprint == expected
+    Path("project").mkdir()
+    Path("project/config.json").write_text("[" * 100_000)  # someone else's
+    assert load_dataset(".").n_files == 2
+
+
+def fingerprint_of_bytes(*documents: str) -> str:
+    """By the rules of docs/data.md, for ASCII text whose last document holds the split."""
+    ids = np.array([*"\x7f".join(documents).encode()], "<u2")
+    ids[ids == 0x7F] = 256
+    length = len("".join(documents))
+    cut = len(ids) - (length - length * 9 // 10)
+    halves = [hashlib.sha256(half.tobytes()).hexdigest() for half in (ids[:cut], ids[cut:])]
+    return hashlib.sha256("".join(halves).encode()).hexdigest()
+
+
+EXPORT = '{\n "architectures": [], "model_type": "deepseek_v3", "num_nextn_predict_layers": 0}'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "was_read"),
+    [
+        ("a.csv", b"id,text\n1,one\n2,two\n", True),
+        ("a.csv", b'id,text\n1,"never closed\n', True),
+        ("a.json", b'["one", "two"]', True),
+        ("a.bin", b"text under another name", True),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", True),
+        ("config.json", EXPORT.encode(), True),
+        ("a.txt.gz", gzip.compress(str(list(range(999))).encode(), mtime=0), False),
+    ],
+    ids=["table", "damaged table", "strings", "shard", "pointer", "export", "compressed"],
+)
+def test_a_released_run_resumes_on_the_tokens_it_trained_on(
+    write, tmp_path, name, content, was_read
+):
+    last = "the last file " * 9
+    write(last, "folder/z.txt")
+    (tmp_path / "folder" / name).write_bytes(content)
+    run = Path(__file__).parent / "format1"
+    shutil.copytree(run, tmp_path / "folder/out")  # which came after the text was read
+    trained_on = fingerprint_of_bytes(*[content.decode(), last] if was_read else [last])
+    cfg, vocabulary = settings(tmp_path / "folder"), byte_tokenizer().to_dict()
+
+    def fingerprint(**resuming):
+        try:
+            return dataset_for(cfg, vocabulary | resuming).fingerprint
+        except UserError as error:
+            return str(error)
+
+    today = fingerprint()
+    assert today != trained_on
+    assert fingerprint(fingerprint=trained_on) == trained_on
+    assert fingerprint(fingerprint="of some other text") == today
+
+
+def test_tokens_that_the_release_prepared_are_still_found(write, monkeypatch):
+    paths = [
+        Path(write(TEXT, "folder/a.txt", "utf-16")),
+        Path(write(json_lines("é"), "folder/b.jsonl")),
+    ]
+    released = module.ReleasedCorpus("folder", paths, "auto", "text")
+    expected = module.tokenize(released, byte_tokenizer()).fingerprint
+    monkeypatch.setattr(Corpus, "read", Mock(side_effect=AssertionError("prepared again")))
+    assert load_dataset(str(paths[0].parent)).fingerprint == expected
+
+
+def test_the_released_helpers_still_work(write):
+    from data.sources import detect_encoding, is_json_lines, open_text, read_records
+
+    path = Path(write(json_lines("one", "two"), "a.jsonl", "utf-16"))
+    assert detect_encoding(path, "utf-8") == "utf-16" and is_json_lines(path, "utf-16")
+    with open_text(path, "utf-16") as file:
+        assert list(read_records(file, "text")) == ["one", "two"]

@@ -1,23 +1,26 @@
 """Files as people really save them give the clean text, or an error that says what to do."""
 
-import gzip
 import hashlib
 import json
 import random
+import ssl
 import sysconfig
 import threading
+import zlib
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from itertools import groupby
 from pathlib import Path
 
+import certifi
 import numpy as np
 import pytest
 
-from data import sources
+from data import records, sources
 from data.cache import cache_folder, download
 from data.sources import Corpus
 from nanokimi.errors import UserError
+from nanokimi.text import read_text
 
 SCRIPTS = {
     "latin": "The café’s “menu” costs €5.\n\n\tIt's naïve.\n",
@@ -51,12 +54,18 @@ def test_any_unicode_file_reads_as_the_clean_one(tmp_path, script, encoding):
     for mark in ("", "\ufeff"):
         for newline in ("\n", "\r\n", "\r"):
             saved = mark + text.replace("\n", newline)
-            assert documents(write(tmp_path / "a.txt", saved.encode(encoding))) == [text]
-            saved = mark + json.dumps({"text": saved}, ensure_ascii=False) + newline
-            assert documents(write(tmp_path / "a.jsonl", saved.encode(encoding))) == [text]
+            record = mark + json.dumps({"text": saved}, ensure_ascii=False) + newline
+            for name, content in {"a.txt": saved, "a.jsonl": record}.items():
+                path = write(tmp_path / name, content.encode(encoding))
+                try:
+                    assert documents(path) == [text]
+                except UserError as error:  # never misread, and the remedy works
+                    assert "16" in encoding and not mark and script not in ("latin", "russian")
+                    assert "--encoding" in str(error)
+                    assert documents(path, encoding=encoding) == [text]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize("shift", range(4))
 def test_characters_and_line_ends_survive_the_edges_of_chunks(tmp_path, encoding, shift):
     text = "a" * shift + "🙂\n" * sources.CHUNK
@@ -64,8 +73,18 @@ def test_characters_and_line_ends_survive_the_edges_of_chunks(tmp_path, encoding
     assert documents(path) == [text]
 
 
-@pytest.mark.parametrize("text", ["odd \0and even", "even \0 and odd", "\x1b[1mbold\x1b[0m\f\x1a"])
-def test_a_stray_control_character_is_still_text(tmp_path, text):
+@pytest.mark.parametrize(
+    "text",
+    [
+        "odd \0and even",
+        "even \0 and odd",
+        "\x1b[1mbold\x1b[0m\f\x1a",
+        "BMW café",
+        "OTTO: Hi",
+        "BZh",
+    ],
+)
+def test_a_control_character_or_a_formats_signature_is_still_text(tmp_path, text):
     assert documents(write(tmp_path / "a.txt", text)) == [text]
 
 
@@ -77,7 +96,7 @@ def test_a_stray_control_character_is_still_text(tmp_path, text):
 def test_a_legacy_encoding_is_never_guessed(tmp_path, encoding, text, padding):
     text = "x" * padding + text
     path = write(tmp_path / "old.txt", text.encode(encoding))
-    with pytest.raises(UserError, match=r"old\.txt is not valid utf-8 near .*--encoding="):
+    with pytest.raises(UserError, match=r"old\.txt is not valid utf-8 at byte .*--encoding="):
         documents(path)
     assert documents(path, encoding=encoding) == [text]
 
@@ -108,11 +127,11 @@ def test_an_unknown_encoding_is_named(tmp_path, encoding):
     "content",
     [
         random.Random(0).randbytes(5000),
-        gzip.compress(str(list(range(999))).encode(), mtime=0),
+        zlib.compress(str(list(range(999))).encode()),
         bytes(5000),
         np.arange(65, dtype="<u2").tobytes() * 10,
     ],
-    ids=["random", "gzip", "zeros", "tokens"],
+    ids=["random", "zlib", "zeros", "tokens"],
 )
 def test_a_binary_file_is_refused_alone_and_skipped_among_text(tmp_path, capsys, content, encoding):
     with pytest.raises(UserError, match="blob is binary"):
@@ -121,6 +140,53 @@ def test_a_binary_file_is_refused_alone_and_skipped_among_text(tmp_path, capsys,
     assert documents(tmp_path, encoding=encoding) == ["words"]
     printed = capsys.readouterr()
     assert "blob" in printed.err and not printed.out
+
+
+@pytest.mark.parametrize("encoding", ["auto", "cp1252"])
+def test_damaged_utf8_is_located_and_no_other_codec_is_advised(tmp_path, encoding):
+    sound = "L’élève a déjà mangé.\n".encode() * 4000
+    for damaged in (sound + "é".encode()[:1], sound + b"\xe9" + sound):
+        with pytest.raises(UserError, match=f"is UTF-8, but .* at byte {len(sound):,},") as caught:
+            documents(write(tmp_path / "a.txt", damaged), encoding=encoding)
+        assert "--encoding" not in str(caught.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_prompt_or_a_config_may_be_tiny(tmp_path, encoding):
+    for text in ("", "é", "café", "seed = 4\n"):
+        saved = text.replace("\n", "\r\n").encode(encoding)
+        assert read_text(write(tmp_path / "small", saved)) == text
+
+
+def test_a_prompt_or_a_config_that_is_no_text_is_named(tmp_path):
+    path = write(tmp_path / "small", "café".encode("cp1252"))
+    assert read_text(path, "cp1252") == "café"
+    with pytest.raises(UserError, match="small is not valid utf-8 at byte 3.*Save it as UTF-8"):
+        read_text(path)
+    with pytest.raises(UserError, match="small is binary"):
+        read_text(write(path, bytes(100)))
+    with pytest.raises(UserError, match="cannot read .*missing"):
+        read_text(tmp_path / "missing")
+
+
+@pytest.mark.parametrize("name", ["shard.bin", "shard.npy", "shard.bin.gz"])
+def test_token_shards_are_not_taken_for_utf16(tmp_path, capsys, name):
+    ids = np.array([ord(char) for char in "ids that spell words\n" * 50], "<u2")
+    path = write(tmp_path / name, ids.tobytes())
+    for dataset in (path, tmp_path):
+        with pytest.raises(UserError, match=f"{name} is .*token ids"):
+            documents(dataset)
+    write(tmp_path / "text", "words")
+    assert documents(tmp_path) == ["words"]
+    assert name in capsys.readouterr().err
+
+
+def test_a_git_lfs_pointer_is_refused_even_beside_text(tmp_path):
+    write(tmp_path / "README.md", "About this dataset")
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
+    write(tmp_path / "train.parquet", pointer)
+    with pytest.raises(UserError, match="train.parquet is a Git LFS pointer.*git lfs pull"):
+        documents(tmp_path)
 
 
 def test_a_folder_is_read_in_sorted_order_without_hidden_files(tmp_path):
@@ -167,8 +233,8 @@ def test_json_lines_as_they_come(tmp_path):
     ("line", "message"),
     [
         ('{"text": "cut sho', "is not JSON.*rename it to .txt"),
-        ("[" * 100_000, "is not JSON"),
-        ('{"id": 1, "body": "words"}', r".*'text'.*--text_field.*\['body'\]"),
+        ("[" * 100_000, "is nested over 100 levels"),
+        ('{"id": 1, "body": "words"}', r".*'text'.*--text_field.*: 'body'\)"),
         ('{"text": ["words"]}', "is not an object with text"),
         ('["text"]', "is not an object with text"),
         ('{"text": "' + "x" * 200_000 + '"}', "is over 200,000 characters"),
@@ -176,7 +242,7 @@ def test_json_lines_as_they_come(tmp_path):
     ids=["cut", "nested", "other field", "list in the field", "no object", "huge"],
 )
 def test_a_bad_line_of_json_is_named(tmp_path, monkeypatch, line, message):
-    monkeypatch.setattr(sources, "MAX_LINE", 200_000)
+    monkeypatch.setattr(records, "MAX_RECORD", 200_000)
     with pytest.raises(UserError, match=f"a.jsonl, line 3 {message}"):
         documents(write(tmp_path / "a.jsonl", f'{{"text": "fine"}}\n\n{line}\n'))
 
@@ -184,8 +250,8 @@ def test_a_bad_line_of_json_is_named(tmp_path, monkeypatch, line, message):
 def test_records_in_a_json_file_are_never_taken_for_plain_text(tmp_path):
     path = tmp_path / "a.json"
     assert documents(write(path, '{"text": "one"}\n{"text": "two"}')) == ["one", "two"]
-    with pytest.raises(UserError, match="one whole object on each line"):
-        documents(write(path, json.dumps([{"text": "one"}], indent=2)))
+    with pytest.raises(UserError, match="line 2 is not an object with text.*'body'"):
+        documents(write(path, json.dumps([{"body": "one"}], indent=2)))
     settings = json.dumps({"name": "package"}, indent=2)
     assert documents(write(path, settings)) == [settings]
 
@@ -213,6 +279,22 @@ def test_a_download_falls_back_is_checked_and_happens_once(tmp_path, server):
     fetch().unlink()
     with pytest.raises(UserError, match="(?s)missing.*404.*portal.*checksum.*Remedy"):
         fetch()
+
+
+def test_a_download_trusts_certifi_where_the_system_has_no_certificates(monkeypatch):
+    contexts = []
+
+    def urlopen(url, timeout, context):
+        contexts.append(context)
+        raise OSError("offline")
+
+    monkeypatch.setattr(ssl.SSLContext, "load_default_certs", lambda *args: None)
+    monkeypatch.setattr("data.cache.urlopen", urlopen)
+    with pytest.raises(UserError, match="offline"):
+        download("file", ["https://example.invalid"], "0", "Remedy")
+    expected = ssl.create_default_context(cafile=certifi.where()).get_ca_certs()
+    assert expected and contexts[0].get_ca_certs() == expected
+    assert contexts[0].verify_mode == ssl.CERT_REQUIRED
 
 
 def test_shakespeare_is_downloaded_or_says_how_to_pass_a_file(tmp_path, monkeypatch):

@@ -1,0 +1,59 @@
+"""Which files a dataset has. What nanokimi wrote is never one, or `--dataset=.` would grow."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from .cache import CACHE_KINDS, cache_folder
+
+# For each kind of folder that nanokimi writes: a JSON file and the keys that give it away...
+SIGNATURES = {
+    "run": ("config.json", {"init_from", "out_dir", "max_iters", "text_field"}),
+    "comparison": ("results.json", {"arguments", "arms", "metric"}),
+    "export": ("config.json", {"architectures", "model_type", "num_nextn_predict_layers"}),
+}
+# ...and what nanokimi puts there.
+CONTENTS = {
+    "run": {"config.json", "metrics.jsonl", "loss.png", "checkpoints", "code"},
+    "comparison": {"results.json", "report.md", "compare.png", "runs"},
+    "export": {"config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"},
+}
+MAX_SIGNATURE_BYTES = 1 << 24  # a larger file of one of those names is someone's data
+
+
+def walk(path: Path, leave_out: tuple[str, ...] = tuple(SIGNATURES)) -> Iterator[Path]:
+    """The visible files under a path, in the same order on any system and in any locale."""
+    if path.is_file():
+        yield path
+    elif path.is_dir() and not is_in_the_cache(path):
+        # The folder that was asked for may hold a run beside its text, as after --out_dir=.
+        ours = set[str]()
+        for kind in kinds_of_output(path, leave_out):
+            ours |= CONTENTS[kind]
+        for child in sorted(path.iterdir(), key=os.fsencode):
+            if child.name.startswith(".") or child.name in ours:
+                continue
+            if child.is_dir() and (child.is_symlink() or kinds_of_output(child, leave_out)):
+                continue
+            yield from walk(child, leave_out)
+
+
+def kinds_of_output(folder: Path, kinds: tuple[str, ...]) -> list[str]:
+    """Those of `kinds` that nanokimi has written in this folder."""
+    return [kind for kind in kinds if has_signature(folder, kind)]
+
+
+def has_signature(folder: Path, kind: str) -> bool:
+    name, keys = SIGNATURES[kind]
+    path = folder / name
+    with suppress(OSError, ValueError, RecursionError):
+        if path.is_file() and path.stat().st_size < MAX_SIGNATURE_BYTES:
+            content = json.loads(path.read_bytes())
+            return isinstance(content, dict) and keys <= content.keys()
+    return False
+
+
+def is_in_the_cache(folder: Path) -> bool:
+    return folder.name in CACHE_KINDS and folder.parent.resolve() == cache_folder().resolve()

@@ -1,0 +1,195 @@
+"""The documents of JSON Lines and of JSON files, one record in memory at a time.
+
+Both use the same decoder, so that they take the same records: NaN, a raw tab, half of an emoji.
+"""
+
+import io
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TextIO
+
+from nanokimi.errors import UserError
+
+from . import records
+from .records import bounded_lines, document_of, find_text, is_same_name, too_long
+
+DECODER = json.JSONDecoder(strict=False, parse_int=float)  # int() refuses very long numbers
+MAX_NESTING = 100  # levels of lists and objects in a record
+BLOCK = 1 << 16  # characters read at a time
+SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined have byte-order marks inside
+LOOKAHEAD = 32  # a number or a keyword this near the end of the buffer may be cut short
+
+
+def read_json_lines(file: TextIO, path: Path, field: str) -> Iterator[str]:
+    for number, line in enumerate(bounded_lines(file), start=1):
+        where = f"{path}, line {number}"
+        if len(line) > records.MAX_RECORD:
+            raise too_long(where)
+        line = line.lstrip("\ufeff").strip()
+        if not line:
+            continue
+        try:
+            record = DECODER.decode(line)
+        except json.JSONDecodeError as error:
+            raise not_json(where, error.msg) from None
+        except RecursionError:
+            raise too_deep(where) from None
+        check_nesting(record, where)
+        yield document_of(record, field, where)
+
+
+def read_json(file: TextIO, path: Path, field: str) -> Iterator[str]:
+    """An array of records or of strings, or records one after another, on any number of lines."""
+    stream = JsonStream(file, path)
+    while first := stream.peek():
+        for record in stream.items() if first == "[" else [stream.value()]:
+            yield document_of(record, field, stream.where)
+
+
+def read_wrapped_json(file: TextIO, path: Path, field: str) -> Iterator[str]:
+    """The lists of records inside an object, as in {"version": 1, "data": [{"text": ...}]}."""
+    stream = JsonStream(file, path)
+    while stream.peek():
+        for key in stream.keys():  # noqa: SIM118 (it is no dict)
+            if stream.peek() != "[":
+                stream.value()
+                continue
+            holds_text = is_same_name(key, field)
+            for record in stream.items():
+                if not holds_text and isinstance(record, dict):
+                    holds_text = find_text(record, field, stream.where) is not None
+                if holds_text:
+                    yield document_of(record, field, stream.where)
+
+
+def opens_with_record(head: str, path: Path, field: str) -> bool:
+    """Whether a file's first value is an object with text."""
+    try:
+        first = JsonStream(io.StringIO(head), path).value()
+    except UserError:
+        return False
+    return isinstance(first, dict) and find_text(first, field, str(path)) is not None
+
+
+def wraps_records(head: str, path: Path, field: str) -> bool:
+    with suppress(UserError):
+        return any(read_wrapped_json(io.StringIO(head), path, field))
+    return False
+
+
+class JsonStream:
+    """Steps through a file's outer arrays and objects, and has `json` decode what they hold."""
+
+    def __init__(self, file: TextIO, path: Path) -> None:
+        self.file = file
+        self.path = path
+        self.buffer = ""
+        self.position = 0  # in the buffer
+        self.line = 1  # of that position
+        self.where = str(path)  # the last value's place, for messages
+
+    def items(self) -> Iterator[object]:
+        """The values of the array that comes next."""
+        for _ in self._members("[", "]"):
+            yield self.value()
+
+    def keys(self) -> Iterator[str]:
+        """The keys of the object that comes next. The caller must read each one's value."""
+        for _ in self._members("{", "}"):
+            key = self.value()
+            self._expect(":")
+            yield str(key)
+
+    def peek(self) -> str:
+        """The next character that is not a space, or nothing at the end of the file."""
+        while True:
+            space = SPACE.match(self.buffer, self.position)
+            assert space
+            self._advance(space.end())
+            if self.position < len(self.buffer) or not self._read_more():
+                return self.buffer[self.position : self.position + 1]
+
+    def value(self) -> object:
+        self.peek()
+        self.where = f"{self.path}, line {self.line}"
+        while True:
+            try:
+                value, end = DECODER.raw_decode(self.buffer, self.position)
+            except json.JSONDecodeError as error:
+                is_cut = error.msg.startswith("Unterminated") or self._is_near_end(error.pos)
+                if is_cut and self._read_more():
+                    continue
+                self._advance(error.pos)
+                raise not_json(f"{self.path}, line {self.line}", error.msg) from None
+            except RecursionError:
+                raise too_deep(self.where) from None
+            if end - self.position > records.MAX_RECORD:
+                raise too_long(self.where)
+            if not (self._is_near_end(end) and self._read_more()):
+                check_nesting(value, self.where)
+                self._advance(end)
+                return value
+
+    def _members(self, opening: str, closing: str) -> Iterator[None]:
+        """Stop before each member of an array or an object, for the caller to read it."""
+        self._expect(opening)
+        if self.peek() == closing:
+            self._expect(closing)
+            return
+        yield
+        while self._expect("," + closing) == ",":
+            yield
+
+    def _expect(self, choices: str) -> str:
+        found = self.peek()
+        if not found or found not in choices:
+            reason = f"Expecting {' or '.join(map(repr, choices))}" if found else "it is cut short"
+            raise not_json(f"{self.path}, line {self.line}", reason)
+        self.position += 1
+        return found
+
+    def _advance(self, position: int) -> None:
+        self.line += self.buffer.count("\n", self.position, position)
+        self.position = position
+
+    def _is_near_end(self, position: int) -> bool:
+        return position + LOOKAHEAD > len(self.buffer)
+
+    def _read_more(self) -> bool:
+        """Double what is left of the buffer, so that a long record is decoded only a few times."""
+        rest = self.buffer[self.position :]
+        capacity = records.MAX_RECORD + LOOKAHEAD - len(rest)
+        if capacity <= 0:
+            raise too_long(self.where)
+        more = self.file.read(min(max(BLOCK, len(rest)), capacity))
+        if more:
+            self.buffer = rest + more
+            self.position = 0
+        return bool(more)
+
+
+def check_nesting(record: object, where: str) -> None:
+    """One limit on every Python, whose own limits differ."""
+    level = [record]
+    for _ in range(MAX_NESTING + 1):
+        containers = [value for value in level if isinstance(value, (list, dict))]
+        if not containers:
+            return
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
+    raise too_deep(where)
+
+
+def too_deep(where: str) -> UserError:
+    return UserError(f"{where} is nested over {MAX_NESTING} levels deep. Flatten the record.")
+
+
+def not_json(where: str, reason: str) -> UserError:
+    return UserError(
+        f"{where} is not JSON ({reason}). Fix it, or get a whole copy; "
+        "to train on the file as plain text, rename it to .txt."
+    )

@@ -1,0 +1,17 @@
+"""Notes about a dataset. A comparison loads one many times, and should give each note once."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from nanokimi.errors import note
+
+
+@cache
+def note_once(message: str) -> None:
+    note(message)
+
+
+def first_few(names: Sequence[object], limit: int = 3) -> str:
+    """A list of any length, short enough for one line."""
+    listed = ", ".join(str(name) for name in names[:limit])
+    return f"{listed} and {len(names) - limit:,} more" if len(names) > limit else listed

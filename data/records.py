@@ -1,0 +1,119 @@
+"""From a record to its document, alike for JSON, tables and Parquet."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import TextIO
+
+from nanokimi.errors import UserError
+
+from .notes import first_few
+
+DEFAULT_FIELD = "text"
+CHAT_FIELDS = ("messages", "conversations")  # OpenAI's and ShareGPT's
+SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+MAX_RECORD = 1 << 24  # characters; a record is held in memory whole
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def document_of(record: object, field: str, where: str) -> str:
+    """A record's text, as clean as if it had a file of its own."""
+    text = find_text(record, field, where)
+    if text is None:
+        raise UserError(
+            f"{where} is not an object with text in the field {field!r}. Fix it, or name another "
+            f"field with --text_field (those with text: {first_few(text_fields(record), 20)})."
+        )
+    if len(text) > MAX_RECORD:
+        raise too_long(where)
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    # JSON can spell half of an emoji, which UTF-8 cannot.
+    return text if text.isascii() else SURROGATE.sub("\ufffd", text)
+
+
+def find_text(record: object, field: str, where: str) -> str | None:
+    """A record's text: empty for a null, and None if there is no such text."""
+    if record is None or isinstance(record, str):
+        return record or ""
+    if not isinstance(record, dict):
+        return None
+    name = choose_field(record, field, where)
+    if name is None:
+        return None
+    value = record[name]
+    if value is None or (isinstance(value, str) and is_same_name(name, field)):
+        return value or ""
+    return chat_text(value)
+
+
+def choose_field(names: Iterable[str], field: str, where: str) -> str | None:
+    """The name that `--text_field` stands for. Left at its default, it also finds a chat."""
+    for wanted in (field, *CHAT_FIELDS) if field == DEFAULT_FIELD else (field,):
+        if name := match_name(names, wanted, where):
+            return name
+    return None
+
+
+def match_name(names: Iterable[str], wanted: str, where: str) -> str | None:
+    """The name that is spelt as wanted, or else the one that differs only in case or spaces."""
+    matches = [name for name in names if name == wanted]
+    matches = matches or [name for name in names if is_same_name(name, wanted)]
+    if len(matches) > 1:
+        raise UserError(
+            f"{where} has several fields that --text_field={wanted} could mean: "
+            f"{first_few([repr(name) for name in matches])}. Spell one exactly, or rename it."
+        )
+    return matches[0] if matches else None
+
+
+def is_same_name(name: str, other: str) -> bool:
+    return name.strip().casefold() == other.strip().casefold()
+
+
+def text_fields(record: object) -> list[str]:
+    """The choices for `--text_field`, with those of the records that this one lists."""
+    choices = []
+    for name, value in record.items() if isinstance(record, dict) else ():
+        if isinstance(value, str) or chat_text(value):
+            choices.append(repr(name))
+        elif isinstance(value, list) and value:
+            choices += [f"{inner} within {name!r}" for inner in text_fields(value[0])]
+    return choices
+
+
+def chat_text(turns: object) -> str | None:
+    """A chat as "role: content", with an empty line between turns. None if it is no chat."""
+    if not isinstance(turns, list):
+        return None
+    paragraphs = []
+    for turn in turns:
+        if not isinstance(turn, dict):
+            return None
+        role = turn.get("role") or turn.get("from")
+        content = turn.get("content") or turn.get("value") or ""
+        if isinstance(content, list):
+            content = "\n".join(part for part in map(text_of_part, content) if part)
+        # Only a call of a tool may come without content: else it is under a name we do not know.
+        has_content = "content" in turn or "value" in turn or "tool_calls" in turn
+        if not (isinstance(role, str) and isinstance(content, str) and has_content):
+            return None
+        if content:
+            paragraphs.append(f"{SHAREGPT_ROLES.get(role, role)}: {content}")
+    return "\n\n".join(paragraphs)
+
+
+def text_of_part(part: object) -> str:
+    """A turn's content may be a list of parts, of which images and sounds have no text."""
+    text = part.get("text") if isinstance(part, dict) else part
+    return text if isinstance(text, str) else ""
+
+
+def bounded_lines(file: TextIO) -> Iterator[str]:
+    """A file's lines. One that is too long for a record comes in pieces, the first too long."""
+    return iter(lambda: file.readline(MAX_RECORD + 1), "")
+
+
+def too_long(where: str) -> UserError:
+    return UserError(
+        f"{where} is over {MAX_RECORD:,} characters, the limit for one record. "
+        "Split it, or save its text as a .txt file, which may have any length."
+    )
