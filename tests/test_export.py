@@ -1,63 +1,22 @@
 """An exported folder, loaded by transformers, against the run that it came from."""
 
-import errno
 import json
-import random
 import subprocess
 import sys
-from dataclasses import asdict
 
 import pytest
 import torch
 from conftest import ROOT
+from exported import SHAPES, SMALL, TEXTS, TOKENIZERS, random_model, save
+from safetensors.torch import load_file
 
 import sample
 from data import tokenizer as tokenizers
-from model import Kimi, ModelConfig
 from nanokimi.errors import UserError
-from nanokimi.export import ExportSettings, export
-from nanokimi.export import command as module
-from nanokimi.run import checkpoint
+from nanokimi.export import ExportSettings, export, reference
 from train import train
 
 transformers = pytest.importorskip("transformers")
-
-WORDS = [*"ab1_,.' \n\t\r\x1c\x85\xa0é\u0301天，。कि🙂\0Ġ"]
-WORDS += ["aaa", "  ", " the", "'ll", " .", "<|endoftext|>"]
-draw = random.Random(0)
-TEXTS = ["", *WORDS, *("".join(draw.choices(WORDS, k=30)) for _ in range(400))]
-SMALL = dict(
-    block_size=32, n_layer=2, n_head=2, n_embd=16, q_rank=0, n_dense_layers=1, n_experts=4,
-    experts_per_token=2,
-)  # fmt: skip
-SHAPES = {
-    "defaults": {},
-    "top-2": SMALL,
-    "top-1": SMALL | dict(experts_per_token=1),
-    "query rank": SMALL | dict(q_rank=6, experts_per_token=3, rope_theta=50.0),
-    "dense": SMALL | dict(n_experts=0),
-    "dense, query rank": SMALL | dict(n_experts=0, q_rank=8),
-    "one expert": SMALL | dict(n_experts=1, experts_per_token=1),
-    "odd experts": SMALL | dict(expert_dim=7, n_dense_layers=0),
-    "odd stream": SMALL | dict(n_embd=17, head_dim=10, rope_dim=6, kv_rank=6, expert_dim=8),
-}
-
-
-def random_model(tokenizer, **shape):
-    """Large weights, norm gains and router biases: a fresh model's zeros would hide mistakes."""
-    torch.manual_seed(0)
-    model = Kimi(ModelConfig(vocab_size=tokenizer.vocab_size, **shape)).eval()
-    for name, tensor in model.state_dict().items():
-        mean = float(tensor.ndim == 1 and not name.endswith("bias"))
-        tensor.normal_(mean, 0.3 if tensor.ndim == 1 else 1.5 * tensor.size(-1) ** -0.5)
-    return model
-
-
-def save(run, model, tokenizer, step=1):
-    meta = dict(step=step, best={"step": 1}, settings={}, tokenizer=tokenizer.to_dict())
-    meta["model"] = asdict(model.config)
-    checkpoint.save(run, meta, model, torch.optim.SGD(model.parameters()))
-    return str(run)
 
 
 def load(folder):
@@ -81,6 +40,7 @@ def assert_same_model(folder, model, tokenizer, prompt):
     their_ids = theirs.generate(**inputs, max_new_tokens=8, do_sample=False)[0]
     assert their_ids.tolist() == ids
     assert their_tokenizer.decode(their_ids, skip_special_tokens=True) == tokenizer.decode(ids)
+    return theirs
 
 
 @pytest.fixture
@@ -94,23 +54,15 @@ def test_every_shape_gives_the_same_logits_and_text(shape, tmp_path):
     tokenizer = tokenizers.byte_tokenizer()
     model = random_model(tokenizer, **SHAPES[shape])
     export(ExportSettings(save(tmp_path / "run", model, tokenizer), to=str(tmp_path / "hf")))
-    assert_same_model(tmp_path / "hf", model, tokenizer, "é天 a")
+    theirs = assert_same_model(tmp_path / "hf", model, tokenizer, "é天 a")
 
-
-def gpt2():
-    try:
-        return tokenizers.load_gpt2()
-    except UserError as error:
-        pytest.skip(f"needs a network: {error}")
-
-
-TOKENIZERS = {
-    "char": lambda: tokenizers.char_tokenizer([(0, "".join(WORDS))]),
-    "char, two documents": lambda: tokenizers.char_tokenizer(enumerate(WORDS)),
-    "byte": tokenizers.byte_tokenizer,
-    "bpe": lambda: tokenizers.bpe_tokenizer(TEXTS[::2], 700),
-    "gpt2": gpt2,
-}
+    # The reference that export checks itself with is transformers' forward pass.
+    config = json.loads((tmp_path / "hf/config.json").read_bytes())
+    weights = load_file(tmp_path / "hf/model.safetensors")
+    assert reference.shapes(config) == {name: w.shape for name, w in weights.items()}
+    idx = torch.randint(tokenizer.vocab_size, (1, model.config.block_size))
+    logits = reference.logits(config, weights, idx[0].tolist())
+    torch.testing.assert_close(logits, theirs(idx).logits[0], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
@@ -156,50 +108,25 @@ def test_best_and_latest(run, tmp_path):
         assert_same_model(tmp_path / which, *sample.load(run, which), "a")
 
 
-def test_only_a_new_or_empty_folder_is_written(run, tmp_path, monkeypatch):
-    for name in ("empty", "here"):
-        (tmp_path / name).mkdir()
-    (tmp_path / "here/.hidden").write_text("mine")
-    (tmp_path / "file").write_text("mine")
-    monkeypatch.chdir(tmp_path / "here")
-    export(ExportSettings(run, to="../empty"))
-    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
-    assert tmp_path / "empty/model.safetensors" in before
-    for to in ("../empty", "../file", "../file/under", run, ""):
-        with pytest.raises(UserError, match="--to"):
-            export(ExportSettings(run, to=to))
-    with pytest.raises(UserError, match=r"holds \.hidden"):
-        export(ExportSettings(run, to="."))
-    with pytest.raises(UserError, match="there is no run nowhere"):
-        export(ExportSettings("nowhere", to="hf"))
-    assert before == {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+def test_a_token_thousands_of_bytes_long_is_merged_alike(tmp_path):
+    text = "a b\n" + "N" * 8000 + " c"
+    ours = tokenizers.bpe_tokenizer([text], 300)
+    assert max(map(len, ours.tokens)) == 8000
+    export(
+        ExportSettings(
+            save(tmp_path / "run", random_model(ours, **SMALL), ours), to=tmp_path / "hf"
+        )
+    )
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
+    for length in (7, 4097, 8000, 8001):
+        assert theirs("N" * length).input_ids == ours.encode("N" * length)
 
 
-@pytest.mark.parametrize("to", ["private", "."])
-def test_an_empty_folder_is_filled_and_not_replaced(to, run, tmp_path, monkeypatch):
-    folder = tmp_path / "private"
-    folder.mkdir(mode=0o700)
-    before = folder.stat()
-    monkeypatch.chdir(folder if to == "." else tmp_path)
-    export(ExportSettings(run, to=to))
-    assert (folder.stat().st_mode, folder.stat().st_ino) == (before.st_mode, before.st_ino)
-    names = {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
-    assert {path.name for path in folder.iterdir()} == names
-
-
-@pytest.mark.parametrize("to", ["new", "empty"])
-@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space"), KeyboardInterrupt()])
-def test_a_failed_export_leaves_nothing(error, to, run, tmp_path, monkeypatch):
-    def fail(weights, path, metadata):
-        path.write_bytes(b"half")
-        raise error
-
-    (tmp_path / "empty").mkdir()
-    before = set(tmp_path.rglob("*"))
-    monkeypatch.setattr(module, "save_file", fail)
-    with pytest.raises(UserError if isinstance(error, OSError) else KeyboardInterrupt):
-        export(ExportSettings(run, to=str(tmp_path / to)))
-    assert set(tmp_path.rglob("*")) == before
+def test_an_added_special_token_is_one_id_when_loaded_as_the_manual_says(run, tmp_path):
+    export(ExportSettings(run, to=str(tmp_path / "hf")))
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf", split_special_tokens=False)
+    theirs.add_special_tokens({"additional_special_tokens": ["<|user|>"]})
+    assert theirs("<|user|>a").input_ids == [257, ord("a")]
 
 
 def test_a_weight_that_deepseek_lacks_is_refused(run, tmp_path):

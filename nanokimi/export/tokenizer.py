@@ -6,31 +6,51 @@ Json = dict[str, Any]
 
 EOT = "<|endoftext|>"
 # That format spells a visible byte as itself, and the other 68 as the characters from 256 on.
-INVISIBLE = [i for i in range(256) if not chr(i).isprintable() or chr(i) == " "]
+INVISIBLE = [byte for byte in range(256) if not chr(byte).isprintable() or chr(byte) == " "]
 SPELLING = {byte: 256 + i for i, byte in enumerate(INVISIBLE)}
 BYTE_LEVEL = dict(type="ByteLevel", add_prefix_space=False, trim_offsets=False, use_regex=False)
 
 
 def tokenizer_json(saved: Json) -> Json:
     """All four tokenizers are BPE there; char and byte just have nothing to merge."""
-    tokens = [bytes.fromhex(token) for token in saved["tokens"][: saved["eot"]]]
-    chars, pattern = saved["name"] == "char", saved["pattern"]
-    words = dict(type="Split", pattern={"Regex": pattern}, behavior="Isolated", invert=False)
-    steps = ([words] if pattern else []) + ([] if chars else [BYTE_LEVEL])
-    eot = dict(id=saved["eot"], content=EOT, special=True)
-    eot |= dict(single_word=False, lstrip=False, rstrip=False, normalized=False)
+    tokens = text_tokens(saved)
+    by_character = saved["name"] == "char"
+    pattern = saved["pattern"]
+
+    pre_tokenizers: list[Json] = []
+    pairs = []
+    if pattern:
+        split = dict(type="Split", pattern={"Regex": pattern}, behavior="Isolated", invert=False)
+        pre_tokenizers.append(split)
+        pairs = merges(tokens)
+
+    if by_character:
+        names = [token.decode() for token in tokens]
+    else:
+        names = [spell(token) for token in tokens]
+        pre_tokenizers.append(BYTE_LEVEL)
+
+    eot = {
+        "id": saved["eot"],
+        "content": EOT,
+        "special": True,
+        "single_word": False,
+        "lstrip": False,
+        "rstrip": False,
+        "normalized": False,
+    }
     return {
         "version": "1.0",
         "added_tokens": [] if saved["eot"] is None else [eot],
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-        "decoder": {"type": "Fuse"} if chars else BYTE_LEVEL,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizers},
+        "decoder": {"type": "Fuse"} if by_character else BYTE_LEVEL,
         "model": {
             "type": "BPE",
-            "vocab": {t.decode() if chars else spell(t): i for i, t in enumerate(tokens)},
-            "merges": [f"{spell(a)} {spell(b)}" for a, b in merges(tokens)] if pattern else [],
+            "vocab": {name: i for i, name in enumerate(names)},
+            "merges": [f"{spell(left)} {spell(right)}" for left, right in pairs],
             "ignore_merges": bool(pattern),  # as tiktoken does, look a whole word up first
             # Not in the vocabulary, so a strange character is an error. With none it would vanish.
-            "unk_token": "<unknown character>" if chars else None,
+            "unk_token": "<unknown character>" if by_character else None,
         },
     }
 
@@ -48,22 +68,24 @@ def tokenizer_config(saved: Json) -> Json:
     }
 
 
+def text_tokens(saved: Json) -> list[bytes]:
+    """The bytes of each token but end-of-text, which is the last."""
+    return [bytes.fromhex(token) for token in saved["tokens"][: saved["eot"]]]
+
+
 def spell(token: bytes) -> str:
     return token.decode("latin-1").translate(SPELLING)
 
 
 def merges(tokens: list[bytes]) -> list[list[bytes]]:
-    """The pair that makes each token. We keep only the tokens, so merge each from its bytes."""
-    rank, pairs = {token: i for i, token in enumerate(tokens)}, []
+    """Every pair of tokens that joins into a token, by that token's rank: tiktoken's own rule."""
+    vocabulary = set(tokens)
+    lengths = sorted({len(token) for token in tokens})
+    pairs = []
     for token in tokens:
-        parts = [bytes([byte]) for byte in token]
-        while len(parts) > 2:
-            joined = [a + b for a, b in zip(parts, parts[1:])]
-            known = [(rank[pair], i) for i, pair in enumerate(joined) if pair in rank]
-            if not known:
+        for cut in lengths:  # not every position: one token can be thousands of bytes long
+            if cut >= len(token):
                 break
-            _, i = min(known)
-            parts[i : i + 2] = [joined[i]]
-        if len(parts) == 2:
-            pairs.append(parts)
+            if token[:cut] in vocabulary and token[cut:] in vocabulary:
+                pairs.append([token[:cut], token[cut:]])
     return pairs

@@ -1,0 +1,159 @@
+"""Export replaces nothing, leaves nothing when it fails, and can be run again after a kill."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from exported import SMALL, random_model, save
+
+from data import tokenizer as tokenizers
+from nanokimi.errors import UserError
+from nanokimi.export import ExportSettings, destination, export
+
+
+@pytest.fixture
+def run(tmp_path):
+    tokenizer = tokenizers.byte_tokenizer()
+    return save(tmp_path / "run", random_model(tokenizer, **SMALL), tokenizer)
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
+
+
+def test_only_a_new_or_empty_folder_is_written(run, tmp_path, monkeypatch):
+    for name in ("empty", "here"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "here/.hidden").write_text("mine")
+    (tmp_path / "file").write_text("mine")
+    monkeypatch.chdir(tmp_path / "here")
+    export(ExportSettings(run, to="../empty"))
+    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+    assert tmp_path / "empty/model.safetensors" in before
+    for to in ("../empty", "../file", "../file/under", run, ""):
+        with pytest.raises(UserError, match="--to"):
+            export(ExportSettings(run, to=to))
+    with pytest.raises(UserError, match=r"holds \.hidden"):
+        export(ExportSettings(run, to="."))
+    with pytest.raises(UserError, match="there is no run nowhere"):
+        export(ExportSettings("nowhere", to="hf"))
+    assert before == {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+
+@pytest.mark.parametrize("to", ["private", "."])
+def test_an_empty_folder_is_filled_and_not_replaced(to, run, tmp_path, monkeypatch):
+    folder = tmp_path / "private"
+    folder.mkdir(mode=0o700)
+    before = folder.stat()
+    monkeypatch.chdir(folder if to == "." else tmp_path)
+    export(ExportSettings(run, to=to))
+    assert (folder.stat().st_mode, folder.stat().st_ino) == (before.st_mode, before.st_ino)
+    names = {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
+    assert {path.name for path in folder.iterdir()} == names
+
+
+@pytest.mark.parametrize("to", ["new", "empty"])
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space"), KeyboardInterrupt()])
+def test_a_failed_export_leaves_nothing(error, to, run, tmp_path, monkeypatch):
+    def fail(weights, path, metadata):
+        path.write_bytes(b"half")
+        raise error
+
+    (tmp_path / "empty").mkdir()
+    before = set(tmp_path.rglob("*"))
+    monkeypatch.setattr(destination, "save_file", fail)
+    with pytest.raises(UserError if isinstance(error, OSError) else KeyboardInterrupt):
+        export(ExportSettings(run, to=str(tmp_path / to)))
+    assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    "to", ["", "  ", "file", "file/under", "file/m.gguf", "m.gguf", "to.gguf", "full", "x" * 300]
+)
+def test_a_bad_destination_is_refused_before_the_run_is_read(to, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("full").mkdir()
+    for name in ("file", "m.gguf", "full/config.json"):
+        Path(name).write_text("mine")
+    Path("to.gguf").symlink_to("file")
+    before = contents(tmp_path)
+    with pytest.raises(UserError, match="--to"):
+        export(ExportSettings("nowhere", to=to))
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("checkpoint", ["", "last"])
+def test_an_unknown_checkpoint_is_refused(checkpoint, run, tmp_path):
+    with pytest.raises(UserError, match="latest, best"):
+        export(ExportSettings(run, checkpoint, str(tmp_path / "hf")))
+
+
+def test_nothing_is_written_among_the_checkpoints(run, tmp_path):
+    step = tmp_path / "run/checkpoints/step-000001"
+    (tmp_path / "link").symlink_to(step.parent)
+    before = contents(tmp_path)
+    for out_dir, to in [
+        (run, tmp_path / "link/step-000002"),
+        (run, tmp_path / "link/unfinished"),
+        (run, step / "m.gguf"),
+        (step, step / "hf"),
+        (step, tmp_path / "link/step-000002"),
+    ]:
+        with pytest.raises(UserError, match="checkpoints: choose a --to"):
+            export(ExportSettings(str(out_dir), to=str(to)))
+    assert contents(tmp_path) == before
+    export(ExportSettings(run, to=str(tmp_path / "run/hf")))  # beside them is fine
+
+
+def states_on_the_way(run, home, to, monkeypatch):
+    """Copies of `home` as a kill would leave it: before and after each flush and each move."""
+    states = []
+
+    def copying(function):
+        def wrapper(*arguments):
+            states.append(shutil.copytree(home, home.parent / f"killed-{len(states)}"))
+            function(*arguments)
+            states.append(shutil.copytree(home, home.parent / f"killed-{len(states)}"))
+
+        return wrapper
+
+    home.mkdir()
+    with monkeypatch.context() as patch:
+        patch.setattr(destination, "flush", copying(destination.flush))
+        patch.setattr(Path, "rename", copying(os.rename))
+        export(ExportSettings(run, to=str(home / to)))
+    return states
+
+
+@pytest.mark.parametrize("to", ["hf", "m.gguf"])
+def test_a_killed_export_can_be_run_again(to, run, tmp_path, monkeypatch):
+    states = states_on_the_way(run, tmp_path / "whole", to, monkeypatch)
+    assert len(states) >= 8
+    for state in states:
+        if (state / "hf/config.json").exists():  # what looks like a model is one
+            assert len(list(state.glob("hf/[!.]*"))) == 4
+        export(ExportSettings(run, to=str(state / to)))
+        assert contents(state) == contents(tmp_path / "whole")
+
+
+def test_a_file_edited_after_a_kill_is_kept(run, tmp_path, monkeypatch):
+    last = states_on_the_way(run, tmp_path / "whole", "hf", monkeypatch)[-1]
+    (last / "hf/config.json").write_text("mine")
+    before = contents(last)
+    with pytest.raises(UserError, match=r"holds config\.json"):
+        export(ExportSettings(run, to=str(last / "hf")))
+    assert contents(last) == before
+
+
+def test_what_arrives_during_an_export_is_kept(run, tmp_path):
+    place = destination.Destination(tmp_path / "m.gguf", is_file=True)
+    with pytest.raises(UserError, match="exists"), place.writing(["m.gguf"]) as draft:
+        (draft / "m.gguf").write_text("ours")
+        with pytest.raises(UserError, match="another export"):
+            export(ExportSettings(run, to=str(place.path)))
+        assert (draft / "m.gguf").read_text() == "ours"
+        place.path.write_text("mine")
+    assert place.path.read_text() == "mine"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.gguf", "run"]
