@@ -326,8 +326,8 @@ class Kimi(nn.Module):
     ) -> Iterator[int]:
         """Yield the tokens that follow a prompt. Call eval() first."""
         pick = partial(pick_token, temperature=temperature, top_k=top_k, top_p=top_p)
-        n_caches = len(self.blocks) if use_cache else 0
-        return generate_tokens(self, prompt, max_new_tokens, pick, self.config.block_size, n_caches)
+        block_size = self.config.block_size
+        return generate_tokens(self, prompt, max_new_tokens, pick, block_size, use_cache)
 
 
 Model = Kimi  # with ModelConfig, all that --model asks of a file: a copy of this one works
@@ -342,9 +342,9 @@ def generate_tokens(
     max_new_tokens: int,
     pick: Callable[[Tensor], int],
     block_size: int,
-    n_caches: int = 0,
+    use_cache: bool,
 ) -> Iterator[int]:
-    """For any model. One that takes a cache has n_caches of them, one per block."""
+    """For any model. To use a cache, it must take one as Kimi does."""
     if not isinstance(prompt, list) or not prompt:
         raise ValueError("the prompt must be a list of at least one token id")
     device = next(model.parameters()).device
@@ -360,7 +360,7 @@ def generate_tokens(
             idx = torch.tensor([context[-1:]], device=device)
         else:
             idx = torch.tensor([context], device=device)
-            cache = [[] for _ in range(n_caches)]
+            cache = [[] for _ in model.blocks] if use_cache else []  # type: ignore[union-attr]
         logits, _ = model(idx, cache=cache) if cache else model(idx)
         context.append(pick(logits[0, -1].float()))
         yield context[-1]

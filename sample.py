@@ -5,20 +5,25 @@ python sample.py --out_dir=DIR --prompt="ROMEO:" --temperature=0.7
 """
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import ClassVar, Literal
 
 import torch
+from torch import nn
 
 from data import Tokenizer
-from model import Kimi, ModelConfig
-from nanokimi import settings
+from model import generate_tokens, pick_token
+from nanokimi import models, settings
 from nanokimi.checks import check_ranges
 from nanokimi.device import pick_device
 from nanokimi.errors import UserError, plain_errors
-from nanokimi.run import checkpoint
+from nanokimi.run.changes import load_run
+from nanokimi.sampling import cache_works, has_own_generate
+from nanokimi.text import read_text
 
 
 @dataclass
@@ -28,52 +33,76 @@ class SampleSettings:
     prompt: str = ""  # the text to continue, or FILE:path; --start works too
     max_new_tokens: int = 500  # fewer if the model ends its document
     num_samples: int = 1  # how many continuations
-    temperature: float = 0.8  # below 1 is tamer; 0 always takes the likeliest token
+    temperature: float = 0.8  # below 1 is more predictable; 0 always takes the likeliest token
     top_k: int = 0  # draw from this many likeliest tokens (0: all)
     top_p: float = 1.0  # draw from the likeliest tokens that make up this probability
     seed: int = 1337  # of the draws
     device: str = "auto"  # or "cpu", "mps", "cuda", "cuda:1"
+    model: str = ""  # the model's FILE.py ("": the one that the run names)
+    use_cache: bool = True  # keep the past tokens' keys and values, if the model can
 
     aliases: ClassVar = {"start": "prompt"}
 
 
-def write_sample(model: Kimi, tokenizer: Tokenizer, cfg: SampleSettings) -> None:
+def continuation(
+    model: nn.Module, tokenizer: Tokenizer, cfg: SampleSettings, start: int | None = None
+) -> Iterator[str]:
+    """The text that follows the prompt, a piece at a time."""
+    prompt = tokenizer.encode(cfg.prompt)
+    if not prompt:  # the model needs a token to start from
+        prompt = newline(tokenizer) if start is None else [start]
+    use_cache = cfg.use_cache and cache_works(model)
+
+    if has_own_generate(model):  # as Kimi has
+        tokens = model.generate(  # type: ignore[operator]
+            prompt, cfg.max_new_tokens, cfg.temperature, cfg.top_k, cfg.top_p, use_cache
+        )
+    else:
+        pick = partial(pick_token, temperature=cfg.temperature, top_k=cfg.top_k, top_p=cfg.top_p)
+        block_size = models.config_values(model)["block_size"]
+        tokens = generate_tokens(model, prompt, cfg.max_new_tokens, pick, block_size, use_cache)
+    return tokenizer.stream(takewhile(lambda token: token != tokenizer.eot, tokens))
+
+
+def newline(tokenizer: Tokenizer) -> list[int]:
     try:
-        prompt = tokenizer.encode(cfg.prompt or "\n")  # the model needs a token to start from
-    except UserError:
-        if cfg.prompt:
-            raise
-        prompt = [0]  # its text had no newline
-    tokens = model.eval().generate(
-        prompt, cfg.max_new_tokens, cfg.temperature, cfg.top_k, cfg.top_p
-    )
+        return tokenizer.encode("\n")
+    except UserError:  # its text had none
+        return [0]
+
+
+def write_sample(
+    model: nn.Module, tokenizer: Tokenizer, cfg: SampleSettings, start: int | None = None
+) -> None:
+    pieces = continuation(model.eval(), tokenizer, cfg, start)
     print(cfg.prompt, end="")
-    for text in tokenizer.stream(takewhile(lambda token: token != tokenizer.eot, tokens)):
+    for text in pieces:
         print(text, end="", flush=True)
     print()
 
 
-def load(out_dir: str = "", which: str = "latest") -> tuple[Kimi, Tokenizer]:
+def load(out_dir: str = "", which: str = "latest") -> tuple[nn.Module, Tokenizer]:
     """A run's model, on the CPU and ready to evaluate, and its tokenizer."""
-    saved = checkpoint.find(out_dir, which)
-    print(f"loading {saved.path}", file=sys.stderr)
-    with saved.reading():
-        model = Kimi(ModelConfig(**saved.model_config))
-        model.load_state_dict(saved.weights())
-        return model.eval(), Tokenizer.from_dict(saved.tokenizer)
+    saved, model = load_run(out_dir, which)
+    return model, Tokenizer.from_dict(saved.tokenizer)
 
 
 def sample(cfg: SampleSettings) -> None:
     check_ranges(cfg)
     if cfg.prompt.startswith("FILE:"):  # as in nanoGPT
-        cfg = replace(cfg, prompt=Path(cfg.prompt[5:]).read_text("utf-8-sig", "replace"))
-    model, tokenizer = load(cfg.out_dir, cfg.checkpoint)
+        path = Path(cfg.prompt.removeprefix("FILE:")).expanduser()
+        cfg = replace(cfg, prompt=read_text(path))
+    saved, model = load_run(cfg.out_dir, cfg.checkpoint, cfg.model)
+    print(f"loaded {saved.path}", file=sys.stderr)
+    tokenizer = Tokenizer.from_dict(saved.tokenizer)
     model.to(pick_device(cfg.device))
+    cfg = replace(cfg, use_cache=cfg.use_cache and cache_works(model))  # to warn only once
+
     torch.manual_seed(cfg.seed)
     for i in range(cfg.num_samples):
         if i:
             print("-" * 15)
-        write_sample(model, tokenizer, cfg)
+        write_sample(model, tokenizer, cfg, saved.start_token)
 
 
 if __name__ == "__main__":

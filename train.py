@@ -3,19 +3,24 @@
 python train.py                                   a minute on Python's standard library
 python train.py config/shakespeare_cpu.py         config files layer in order
 python train.py --dataset=book.txt --n_layer=4    flags come last
+python train.py --model=gpt2                      another model: a name, or a FILE.py
 python train.py --init_from=resume                continue the newest run
 """
 
 import math
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar, Literal
+from dataclasses import dataclass, field, fields
+from typing import ClassVar, Literal
 
 import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import clip_grad_norm_
 
 from data import Dataset, dataset_for
 from data.batches import train_batch, val_windows
 from model import Kimi, ModelConfig
-from nanokimi import checks, plugins, scale, settings
+from nanokimi import checks, models, plugins, scale, settings
+from nanokimi.device import keep_freed_memory
 from nanokimi.errors import plain_errors
 from nanokimi.run import Run
 from nanokimi.run.resume import inherited_settings
@@ -27,16 +32,18 @@ from sample import SampleSettings, sample
 class Settings(ModelConfig):
     """Every setting, the model's included. `--help` prints these lines."""
 
+    model: str = "k2"  # model.py; or "gpt2", or a FILE.py, whose sizes replace those above
     # data
-    dataset: str = "python"  # a text or JSON Lines file, a folder, "shakespeare" or "python"
+    dataset: str = "python"  # a text, a table or records; a folder; "shakespeare" or "python"
     tokenizer: Literal["byte", "char", "bpe", "gpt2"] = "bpe"  # how text becomes tokens
     vocab_size: int = 1024  # tokens for bpe to learn; the other tokenizers fix their own
     encoding: str = "auto"  # of the text files, where it cannot be told from them
-    text_field: str = "text"  # the field of a JSON Lines record that holds its text
+    text_field: str = "text"  # the column or field that holds a record's text
     # the run
     out_dir: str = ""  # the run's folder ("": a new one under out/)
     init_from: str = "scratch"  # or "resume", or another run's folder to fine-tune from
     overwrite: bool = False  # replace a run that is already in out_dir
+    accept_code_change: bool = False  # resume although the model's code has changed
     seed: int = 1337  # of the initial weights, the batches and dropout
     max_iters: int = 400  # optimizer steps
     batch_size: int = 24  # sequences in one forward pass
@@ -60,14 +67,15 @@ class Settings(ModelConfig):
     # the schedule
     schedule: Literal["wsd", "linear", "cosine"] = "wsd"  # wsd: warm up, stay, decay linearly
     warmup_iters: int = 10  # steps of linear warm-up
-    decay_fraction: float = 0.6  # the share of the steps after warm-up over which wsd decays
-    min_lr_fraction: float = 0.0  # where the decay ends, as a share of the peak rate
-    short_context_fraction: float = 0.0  # the share of the steps, at the start, with less context
+    decay_fraction: float = 0.6  # the part of the steps after warm-up over which wsd decays
+    min_lr_fraction: float = 0.0  # where the decay ends, as a fraction of the peak rate
+    short_context_fraction: float = 0.0  # the part of the steps, at the start, with less context
     short_context_factor: int = 4  # how many times less; a step keeps its number of tokens
     # what is shown and kept
     log_interval: int = 10  # steps between lines of metrics.jsonl
     eval_interval: int = 200  # steps between evaluations (0: only at the end)
-    eval_tokens: int = 131072  # most tokens in one of them; the last takes the whole split
+    eval_tokens: int = 131072  # most tokens in one of them
+    final_eval_tokens: int = 0  # most tokens in the last one (0: the whole split)
     checkpoint_interval: int = 200  # steps between saves (0: only the best and the last)
     sample_tokens: int = 250  # length of the closing sample
     quiet: bool = False  # print nothing
@@ -87,32 +95,114 @@ class Settings(ModelConfig):
     per_optimizer: ClassVar = {"adamw": {"learning_rate": 0.008}}
 
 
+def train(cfg: Settings) -> dict:
+    """Train, and return the last line of the run's metrics.jsonl."""
+    cfg = checks.checked(cfg)
+    world = scale.join(cfg)  # the device or, under torchrun, all of them
+    run = Run(cfg, world)  # the folder, with the log and the checkpoints
+    data = dataset_for(cfg, run.vocabulary)
+    checks.check_fit(cfg, data, world)
+
+    # On one device, place() is model.to(device), and place_optimizer() changes nothing.
+    model = world.place(build_model(cfg, data.tokenizer.vocab_size))
+    optimizer = world.place_optimizer(build_optimizer(model, cfg))
+    if cfg.compile:
+        model.compile()
+    scaler = world.scaler  # torch's GradScaler, which acts only in fp16
+    mixed_precision = world.dtype != torch.float32
+    tokens_per_step = cfg.gradient_accumulation_steps * cfg.batch_size * cfg.block_size
+
+    with run.open(model, optimizer, data):  # restores a checkpoint, if there is one to restore
+        for step in range(run.step + 1, cfg.max_iters + 1):
+            # 1. The learning rate, the batch and dropout depend on the seed and the step alone,
+            # so a resumed run repeats an unbroken one.
+            lr_scale = lr_factor(step, cfg)
+            for group in optimizer.param_groups:
+                group["lr"] = group["peak_lr"] * lr_scale
+            context = context_length(step, cfg)
+            batch = train_batch(data.train, context, tokens_per_step // context, cfg.seed, step)
+            world.seed_dropout(step)
+
+            # 2. Forward and backward, one micro-batch at a time. The gradients add up.
+            batch_loss = torch.zeros((), device=world.device)
+            for x, y in world.micro_batches(batch):  # inputs and next tokens, both (B, T)
+                with torch.autocast(world.device.type, world.dtype, enabled=mixed_precision):
+                    _, loss = model(x, y)
+                micro_loss = loss * (len(x) / len(batch))
+                scaler.scale(micro_loss).backward()
+                batch_loss += micro_loss.detach()
+
+            # 3. Clip the gradient and update the weights.
+            scaler.unscale_(optimizer)
+            grad_norm = clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+            # 4. Kimi's two updates that need no gradient: QK-Clip and expert balancing.
+            stats = {}
+            if hasattr(model, "after_step"):
+                stats = model.after_step(cfg.qk_clip, cfg.balance_rate)
+
+            # 5. Evaluate, log and save, each when it is due. Values stay on the device until
+            # a line is written, because reading one stalls a GPU.
+            metrics = {
+                "loss": world.sum(batch_loss),
+                "lr": cfg.learning_rate * lr_scale,
+                "grad_norm": grad_norm,
+                **stats,
+            }
+            if run.is_due(step, cfg.eval_interval):
+                with run.off_the_clock():
+                    metrics |= evaluate(model, data, world, context, cfg.eval_tokens)
+            run.record(step, metrics)  # it also stops on Ctrl-C or divergence
+
+        result = run.finish(evaluate(model, data, world, cfg.block_size, cfg.final_eval_tokens))
+
+    if cfg.sample_tokens and run.verbose:
+        closing_sample = SampleSettings(
+            out_dir=str(run.dir),
+            model=cfg.model,
+            device=cfg.device,
+            max_new_tokens=cfg.sample_tokens,
+            temperature=0.7,
+            top_k=20,
+        )
+        sample(closing_sample)
+    return result
+
+
 def lr_factor(step: int, cfg: Settings) -> float:
-    """The share of its peak rate that each group gets at a step, from 1 to max_iters."""
+    """The fraction of its peak rate that each group gets at a step, from 1 to max_iters."""
     if step <= cfg.warmup_iters:
         return step / cfg.warmup_iters
-    left = (cfg.max_iters - step + 1) / (cfg.max_iters - cfg.warmup_iters)  # linear, from 1 to 0
+    remaining = (cfg.max_iters - step + 1) / (cfg.max_iters - cfg.warmup_iters)  # from 1 to 0
     if cfg.schedule == "cosine":
-        left = (1 - math.cos(math.pi * left)) / 2
-    if cfg.schedule == "wsd":
-        left = left / cfg.decay_fraction if left < cfg.decay_fraction else 1
-    return cfg.min_lr_fraction + (1 - cfg.min_lr_fraction) * left
+        factor = (1 - math.cos(math.pi * remaining)) / 2
+    elif cfg.schedule == "wsd":
+        factor = remaining / cfg.decay_fraction if remaining < cfg.decay_fraction else 1
+    else:
+        factor = remaining
+    return cfg.min_lr_fraction + (1 - cfg.min_lr_fraction) * factor
 
 
 def context_length(step: int, cfg: Settings) -> int:
     """Attention is cheaper on short sequences, so a run with a long context may start on them."""
-    short = step <= cfg.short_context_fraction * cfg.max_iters
-    return cfg.block_size // cfg.short_context_factor if short else cfg.block_size
+    is_short = step <= cfg.short_context_fraction * cfg.max_iters
+    return cfg.block_size // cfg.short_context_factor if is_short else cfg.block_size
 
 
-def build_model(cfg: Settings, vocab_size: int) -> Kimi:
-    shape = {f.name: getattr(cfg, f.name) for f in fields(ModelConfig)}
+def build_model(cfg: Settings, vocab_size: int) -> nn.Module:
     torch.manual_seed(cfg.seed)
-    return Kimi(ModelConfig(**shape | {"vocab_size": vocab_size}))
+    if cfg.model != "k2":
+        return models.build_plugin(cfg, vocab_size)
+    sizes = {f.name: getattr(cfg, f.name) for f in fields(ModelConfig)}
+    sizes["vocab_size"] = vocab_size  # the tokenizer's
+    return Kimi(ModelConfig(**sizes))
 
 
-def build_optimizer(model: Kimi, cfg: Settings) -> torch.optim.Optimizer:
-    ours = create_optimizer(
+def build_optimizer(model: nn.Module, cfg: Settings) -> torch.optim.Optimizer:
+    muon = create_optimizer(
         model,  # Muon takes its hidden matrices, and AdamW the rest
         "adamw" if cfg.optimizer.lower() == "adamw" else "muon",
         learning_rate=cfg.learning_rate,
@@ -125,7 +215,7 @@ def build_optimizer(model: Kimi, cfg: Settings) -> torch.optim.Optimizer:
         ns_coefficients=cfg.ns_coefficients,
         backend=cfg.ns_backend,
     )
-    optimizer = plugins.customize(ours, cfg)  # if you brought your own, it takes over here
+    optimizer = plugins.customize(muon, cfg)  # if you brought your own, it takes over here
     for group in optimizer.param_groups:
         group["peak_lr"] = group["lr"]
     return optimizer
@@ -133,75 +223,28 @@ def build_optimizer(model: Kimi, cfg: Settings) -> torch.optim.Optimizer:
 
 @torch.no_grad()
 def evaluate(
-    model: Kimi, data: Dataset, world: scale.World, context: int, max_tokens: int = 0
+    model: nn.Module, data: Dataset, world: scale.World, context: int, max_tokens: int = 0
 ) -> dict[str, float]:
-    """The validation loss in nats a token, and in bits a byte, which compares across tokenizers."""
-    model.eval()
+    """The validation loss in nats per token, and in bits per byte, which suits any tokenizer."""
     windows = val_windows(data.val, context, max_tokens)  # the last one is padded with -1
+    mixed_precision = world.dtype != torch.float32
     nats = torch.zeros((), device=world.device)
+    model.eval()
     for x, y in world.micro_batches(windows):
-        with world.autocast():
-            nats += model(x, y)[1] * (y >= 0).sum()
+        with torch.autocast(world.device.type, world.dtype, enabled=mixed_precision):
+            logits, _ = model(x)  # the model's own loss may hold more than the cross-entropy
+        logits = logits.flatten(0, 1).float()
+        nats += F.cross_entropy(logits, y.flatten(), ignore_index=-1, reduction="sum")
     model.train()
-    total, targets = world.sum(nats).item(), windows[:, 1:][windows[:, 1:] >= 0]
+
+    total_nats = world.sum(nats).item()
+    targets = windows[:, 1:]
+    targets = targets[targets >= 0]
     n_bytes = max(1, int(data.tokenizer.byte_lengths[targets].sum()))
-    return {"val_loss": total / len(targets), "val_bpb": total / math.log(2) / n_bytes}
-
-
-def train(cfg: Settings) -> dict[str, Any]:
-    """Train, and return the last line of the run's metrics.jsonl."""
-    cfg = checks.checked(cfg)
-    # The device or, under torchrun, all of them; fp16's GradScaler lives there too. By default
-    # place is model.to(device), backward is loss.backward(), and adapt and sum change nothing.
-    world = scale.join(cfg)
-    run = Run(cfg, world)  # the folder, with the log and the checkpoints
-    data = dataset_for(cfg, run.vocabulary)
-    checks.check_fit(cfg, data, world)
-
-    model = world.place(build_model(cfg, data.tokenizer.vocab_size))
-    optimizer = world.adapt(build_optimizer(model, cfg))
-    if cfg.compile:
-        model.compile()
-    tokens_per_step = cfg.gradient_accumulation_steps * cfg.batch_size * cfg.block_size
-
-    with run.open(model, optimizer, data):  # restores a checkpoint, if there is one to restore
-        for step in range(run.step + 1, cfg.max_iters + 1):
-            # The rate, the batch and dropout depend on the seed and the step alone,
-            # so resuming and comparing come for free.
-            factor, context = lr_factor(step, cfg), context_length(step, cfg)
-            for group in optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * factor
-            batch = train_batch(data.train, context, tokens_per_step // context, cfg.seed, step)
-            world.seed_dropout(step)
-
-            loss = torch.zeros((), device=world.device)
-            for x, y in world.micro_batches(batch):  # gradient accumulation
-                with world.autocast():
-                    share = model(x, y)[1] * (len(x) / len(batch))  # [0] logits, [1] loss
-                world.backward(share)
-                loss += share.detach()
-
-            grad_norm = world.clip_grad_norm(model, cfg.grad_clip)
-            optimizer.step()
-            optimizer.zero_grad()
-            seen = model.after_step(cfg.qk_clip, cfg.balance_rate)  # QK-Clip and expert balancing
-
-            # Values stay on the device until a line is written: reading one stalls a GPU.
-            lr = cfg.learning_rate * factor
-            metrics = dict(loss=world.sum(loss), lr=lr, grad_norm=grad_norm, **seen)
-            if run.is_due(step, cfg.eval_interval):
-                with run.off_the_clock():
-                    metrics |= evaluate(model, data, world, context, cfg.eval_tokens)
-            run.record(step, metrics)  # logs and saves when due; stops on Ctrl-C or divergence
-
-        result = run.finish(evaluate(model, data, world, cfg.block_size))
-
-    if cfg.sample_tokens and run.speaks:
-        tame = SampleSettings(str(run.dir), temperature=0.7, top_k=20, device=cfg.device)
-        sample(replace(tame, max_new_tokens=cfg.sample_tokens))
-    return result
+    return {"val_loss": total_nats / len(targets), "val_bpb": total_nats / math.log(2) / n_bytes}
 
 
 if __name__ == "__main__":
-    with plain_errors(), scale.one_voice():
+    keep_freed_memory()
+    with plain_errors(), scale.main_process_reports():
         train(settings.from_command_line(Settings, __doc__, inherited_settings))

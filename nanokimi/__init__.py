@@ -8,6 +8,7 @@ from nanokimi.imports import PACKAGE, ROOT, TopLevelFinder
 
 if TYPE_CHECKING:
     from model import Kimi, ModelConfig
+    from nanokimi.library import fit, load
     from nanokimi.scale.masters import MasterWeights
     from nanokimi.scale.muon import shard_muon
     from optimizer import Muon, create_optimizer, newton_schulz, split_parameters
@@ -19,6 +20,8 @@ sys.meta_path.insert(0, TopLevelFinder())
 
 # Each is imported when it is first asked for.
 _MODULES = {
+    "fit": "library",
+    "load": "library",
     "Kimi": "model",
     "ModelConfig": "model",
     "Muon": "optimizer",

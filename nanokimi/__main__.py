@@ -3,21 +3,28 @@
 import runpy
 import sys
 
-from nanokimi import _ROOT
+from nanokimi.imports import ROOT
 
-SCRIPTS = ("train", "sample", "prepare", "compare", "bench", "export")
+MODULES = {
+    "train": "train",
+    "sample": "sample",
+    "evaluate": "nanokimi.evaluate",
+    "prepare": "prepare",
+    "compare": "compare",
+    "bench": "bench",
+    "export": "nanokimi.export",
+}
 
 
 def main() -> None:
-    usage = f"usage: nanokimi {{{','.join(SCRIPTS)}}} [--help] ..."
+    usage = f"usage: nanokimi {{{','.join(MODULES)}}} [--help] ..."
     name = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
     if name in ("-h", "--help"):
         return print(usage)
-    if name not in SCRIPTS:
+    if name not in MODULES:
         sys.exit(f"error: there is no command {name!r}\n{usage}")
-    sys.path.insert(0, str(_ROOT))
-    module = "nanokimi.export" if name == "export" else name
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
+    sys.path.insert(0, str(ROOT))
+    runpy.run_module(MODULES[name], run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,49 @@
 """Refuse, before any work and by name, settings that cannot train."""
 
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
+from nanokimi import models, plugins
 from nanokimi.device import total_memory
-from nanokimi.errors import UserError
+from nanokimi.errors import UserError, note
 
-# Any number that is not named here may be 0 or more.
-ABOVE_ZERO = """block_size n_layer n_head rope_theta batch_size gradient_accumulation_steps
-    ns_steps short_context_factor num_samples top_p""".split()  # noqa: SIM905
-BELOW_ONE = ["dropout", "momentum", "beta1", "beta2"]
-UP_TO_ONE = ["decay_fraction", "short_context_fraction", "min_lr_fraction", "top_p"]
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+    from data import Dataset
+    from nanokimi.scale import World
+    from train import Settings
+
+ABOVE_ZERO = {
+    "block_size", "n_layer", "n_head", "n_embd", "rope_theta", "batch_size",
+    "gradient_accumulation_steps", "ns_steps", "short_context_factor", "num_samples", "top_p",
+}  # fmt: skip
+ZERO_OR_MORE = {
+    "vocab_size", "head_dim", "rope_dim", "kv_rank", "q_rank", "mlp_dim", "n_dense_layers",
+    "n_experts", "experts_per_token", "expert_dim", "dropout", "embed_std", "seed", "max_iters",
+    "learning_rate", "adamw_learning_rate", "weight_decay", "momentum", "beta1", "beta2",
+    "grad_clip", "qk_clip", "balance_rate", "warmup_iters", "decay_fraction", "min_lr_fraction",
+    "short_context_fraction", "log_interval", "eval_interval", "eval_tokens", "final_eval_tokens",
+    "checkpoint_interval", "sample_tokens", "max_new_tokens", "temperature", "top_k",
+}  # fmt: skip
+BELOW_ONE = {"dropout", "momentum", "beta1", "beta2"}
+AT_MOST = {
+    **dict.fromkeys(["decay_fraction", "short_context_fraction", "min_lr_fraction", "top_p"], 1),
+    # The rest are far above real use. Beyond them, even refusing would take long.
+    "ns_steps": 100,
+    "n_layer": 1000,
+    "n_head": 2**12,
+    "n_experts": 2**16,
+    **dict.fromkeys(["n_embd", "head_dim", "kv_rank", "q_rank", "mlp_dim", "expert_dim"], 2**20),
+    "block_size": 2**24,
+    "num_samples": 10**6,
+    "sample_tokens": 10**6,
+    "max_new_tokens": 10**9,
+    "max_iters": 10**12,
+}
 SHRINK = (
     "lower batch_size (and raise gradient_accumulation_steps, which keeps the result), "
     "or block_size, n_embd, n_layer or n_experts; activation_checkpointing and zero_stage "
@@ -20,24 +51,32 @@ SHRINK = (
 )
 
 
-def check_ranges(cfg: Any) -> None:
+def check_ranges(cfg: "DataclassInstance") -> None:
     for name, value in asdict(cfg).items():
-        if not isinstance(value, int | float):
-            continue
-        for fine, rule in [
-            (value > 0 or name not in ABOVE_ZERO, "above 0"),
-            (value >= 0, "0 or more"),
-            (value < 1 or name not in BELOW_ONE, "below 1"),
-            (value <= 1 or name not in UP_TO_ONE, "at most 1"),
-            (value < 2**63, "finite and below 2^63"),
-        ]:
-            if not fine:
-                raise UserError(f"{name} must be {rule}, not {value}")
+        if isinstance(value, int | float) and (rule := broken_rule(name, value)):
+            raise UserError(f"{name} must be {rule}, not {value}")
 
 
-def checked(cfg: Any) -> Any:
-    """The training settings with the model's widths filled in."""
+def broken_rule(name: str, value: float) -> str | None:
+    if name in ABOVE_ZERO and not value > 0:
+        return "above 0"
+    if name in ZERO_OR_MORE and not value >= 0:
+        return "0 or more"
+    if name in BELOW_ONE and not value < 1:
+        return "below 1"
+    if name in AT_MOST and not value <= AT_MOST[name]:
+        return f"at most {AT_MOST[name]:,}"
+    if name in ABOVE_ZERO | ZERO_OR_MORE and not value < 2**63:
+        return "finite and below 2^63"
+    return None
+
+
+def checked(cfg: "Settings") -> "Settings":
+    """The training settings, with the model's own fields and its widths filled in."""
+    config_files = vars(cfg).get("config_files", [])
     check_ranges(cfg)
+    if not cfg.init_from:
+        raise UserError("init_from is empty: give scratch, resume or a run's folder")
     factor = cfg.short_context_factor
     if cfg.short_context_fraction and cfg.block_size % factor:
         fit = max(n for n in range(1, 17) if cfg.block_size % n == 0 and n < factor)
@@ -45,10 +84,54 @@ def checked(cfg: Any) -> Any:
             f"short_context_factor={factor} must divide block_size={cfg.block_size}; "
             f"short_context_factor={fit} would, or set short_context_fraction=0"
         )
-    return cfg.resolved()
+    if hasattr(cfg, "model"):
+        cfg = for_its_model(cfg)
+    filled: Settings = cfg.resolved()  # type: ignore[assignment]  # a copy keeps its class
+    vars(filled)["config_files"] = config_files
+    return filled
 
 
-def check_fit(cfg: Any, data: Any, world: Any) -> None:
+def for_its_model(cfg: "Settings") -> "Settings":
+    """Settings(model="gpt2") is made with K2's fields."""
+    name = models.full_name(cfg.model)
+    cls = models.settings_class(type(cfg), name)
+    models.trust(name)
+    values = asdict(cfg) | {"model": name}
+    try:
+        return cls(**{item.name: values[item.name] for item in fields(cls) if item.name in values})
+    except ValueError as error:  # sizes that do not fit together
+        raise UserError(error) from None
+
+
+def note_idle_settings(cfg: "Settings", model: nn.Module, n_ranks: int) -> None:
+    """One line for the settings that were changed, but that the others leave without effect."""
+    unused_by_optimizer = [n for n in plugins.MUONS_OWN if plugins.ignores(cfg.optimizer, n)]
+    reasons = {f"optimizer={cfg.optimizer}": unused_by_optimizer}
+    if cfg.schedule != "wsd":
+        reasons[f"schedule={cfg.schedule}"] = ["decay_fraction"]
+    if not cfg.short_context_fraction:
+        reasons["short_context_fraction=0"] = ["short_context_factor"]
+    if not hasattr(model, "after_step"):
+        reasons[f"model={models.name_in(cfg)}"] = ["qk_clip", "balance_rate"]
+    elif getattr(cfg, "n_experts", None) == 0:
+        reasons["n_experts=0"] = ["experts_per_token", "n_dense_layers", "balance_rate"]
+    if n_ranks == 1:
+        reasons["one process"] = ["zero_stage"]
+    if cfg.init_from == "resume":
+        reasons = {"init_from=resume": ["overwrite"]}  # the first start has named the others
+    else:
+        reasons["a new run"] = ["accept_code_change"]
+
+    changed = {item.name for item in fields(cfg) if getattr(cfg, item.name) != item.default}
+    clauses = []
+    for reason, names in reasons.items():
+        if idle := [name for name in names if name in changed]:
+            clauses.append(f"{', '.join(idle)} (with {reason})")
+    if clauses:
+        note(f"no effect: {'; '.join(clauses)}")
+
+
+def check_fit(cfg: "Settings", data: "Dataset", world: "World") -> None:
     """The text must be long enough, and the machine large enough."""
     if len(data.train) <= cfg.block_size or len(data.val) < 2:
         fits = len(data.train) > 1 and len(data.val) > 1
@@ -57,25 +140,38 @@ def check_fit(cfg: Any, data: Any, world: Any) -> None:
             f"tokens train and {len(data.val)} validate. Bring more text"
             + (f", or set block_size={len(data.train) - 1} or less" if fits else "")
         )
+
     # A low estimate, so that nothing that fits is refused.
-    C, heads, vocab = cfg.n_embd, cfg.n_head * cfg.head_dim, data.tokenizer.vocab_size
-    n_dense = min(cfg.n_dense_layers, cfg.n_layer) if cfg.n_experts else cfg.n_layer
-    dense, expert = n_dense * cfg.mlp_dim, (cfg.n_layer - n_dense) * cfg.expert_dim
-    attention = cfg.n_layer * heads * (C + (cfg.q_rank or C) + cfg.kv_rank)
-    parameters = 2 * vocab * C + attention + 3 * C * (dense + expert * (cfg.n_experts + 1))
-    hidden = dense + expert * (cfg.experts_per_token + 1)
-    per_token = 3 * vocab + cfg.n_layer * (6 * C + 5 * heads) + 4 * hidden
-    batch = 8 * cfg.batch_size * cfg.gradient_accumulation_steps * cfg.block_size
-    needed = batch + world.memory_needed(parameters, cfg.batch_size * cfg.block_size * per_token)
+    parameters, per_token = measure_model(cfg, data.tokenizer.vocab_size)
+    tokens_per_pass = cfg.batch_size * cfg.block_size
+    batch_bytes = 8 * tokens_per_pass * cfg.gradient_accumulation_steps
+    needed = batch_bytes + world.memory_needed(parameters, tokens_per_pass * per_token)
     check_memory(world.device, needed, SHRINK)
+
     # The ranks of one machine share its memory, and each first builds the whole model there.
-    each = max(4 * parameters, needed) if world.device.type == "cpu" else 4 * parameters
+    per_rank = max(4 * parameters, needed) if world.device.type == "cpu" else 4 * parameters
     remedy = f"{SHRINK}; or lower --nproc_per_node" if world.ranks_here > 1 else SHRINK
-    check_memory(torch.device("cpu"), world.ranks_here * each, remedy)
+    check_memory(torch.device("cpu"), world.ranks_here * per_rank, remedy)
+
+
+def measure_model(cfg: "Settings", vocab_size: int) -> tuple[int, int]:
+    """Its parameters, and the activations that a token leaves: at least each matrix's outputs."""
+    try:
+        with torch.device("meta"):  # shapes alone, in no memory
+            model = models.build(models.name_in(cfg), asdict(cfg) | {"vocab_size": vocab_size})
+    except (NotImplementedError, RuntimeError) as error:
+        if "overflow" in str(error):
+            raise UserError(f"these sizes are beyond any machine: {SHRINK}") from None
+        return 0, 0  # it needs real values. If it is broken instead, the real build will show that
+    parameters = list(model.parameters())
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    outputs = sum(p.size(-2) for p in parameters if p.ndim >= 2 and p not in tables)
+    return sum(p.numel() for p in parameters), outputs + 2 * vocab_size  # with the softmax's
 
 
 def check_memory(device: torch.device, needed: int, remedy: str) -> None:
-    if needed > (total := total_memory(device)):
+    total = total_memory(device)
+    if needed > total:
         raise UserError(
             f"these sizes need over {needed / 1e9:,.1f} GB and the {device.type} has "
             f"{total / 1e9:.1f} GB: {remedy}"

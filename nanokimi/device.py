@@ -5,7 +5,8 @@ import math
 import os
 import platform
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -13,6 +14,11 @@ import torch
 from nanokimi.errors import UserError, note
 
 GET_CUDA = "this torch is CPU-only; https://pytorch.org/get-started has the CUDA build's command"
+M_TRIM_THRESHOLD = -1  # the numbers of two options of glibc's malloc
+M_MMAP_THRESHOLD = -3
+# torch's words, on GPUs, on Linux and on Windows.
+OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
+NO_COMPILER = ("C compiler", "C++ compiler", "Compiler: cl", "working triton installation")
 
 
 def pick_device(name: str) -> torch.device:
@@ -29,19 +35,19 @@ def pick_device(name: str) -> torch.device:
     if kind not in counts or not (index or "0").isdecimal():
         raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}")
     if int(index or 0) >= counts[kind]:
-        why = (
-            GET_CUDA if kind == "cuda" and not torch.version.cuda else f"torch finds {counts[kind]}"
-        )
+        is_cpu_build = kind == "cuda" and not torch.version.cuda
+        why = GET_CUDA if is_cpu_build else f"torch finds {counts[kind]}"
         raise UserError(f"device={name} is not available: {why}")
-    if kind == "cpu":
-        keep_freed_memory()
     return torch.device(kind, int(index)) if index else torch.device(kind)
 
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     # is_bf16_supported() counts emulation, so ask for the generation instead.
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
-        name = "float32" if name == "float32" else "float16"
+        if name != "float16" and "GTX" in device_name(device):  # no tensor cores: fp16 is slow
+            name = "float32"
+        elif name != "float32":
+            name = "float16"
         how = "float16 with loss scaling" if name == "float16" else name
         note(f"{device_name(device)} is older than Ampere: using {how} and the torch back end")
     elif name == "auto":  # on most CPUs, half precision is many times slower
@@ -50,11 +56,29 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns large freed blocks to the system, and every step faults them in again."""
+    """glibc returns large freed blocks to the system, and every step faults them in again.
+
+    This changes the whole process, so the commands call it and the library does not.
+    """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**30)
-        mallopt(mmap_threshold, 2**25)
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_TRIM_THRESHOLD, 2**30)
+        mallopt(M_MMAP_THRESHOLD, 2**25)
+
+
+@contextmanager
+def explaining_failures(device: torch.device, how_to_shrink: str) -> Iterator[None]:
+    """A message in place of a traceback, where the machine is at fault and not the code."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        text = str(error).strip()
+        if isinstance(error, MemoryError) or any(words in text for words in OUT_OF_MEMORY):
+            raise UserError(f"out of memory on the {device}: {how_to_shrink}") from None
+        if any(words in text for words in NO_COMPILER):
+            reason = text.splitlines()[0]
+            raise UserError(f"{reason}\nUse --compile=false --ns_backend=torch instead") from None
+        raise
 
 
 def device_name(device: torch.device) -> str:

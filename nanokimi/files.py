@@ -64,10 +64,10 @@ def json_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def progress(task: str, size: int) -> tqdm:
+def progress(task: str, size: int, unit: str = "B") -> tqdm:
     """A bar that shows only on a terminal, and only once the job has proved slow."""
     return tqdm(
-        desc=task, total=size, unit="B", unit_scale=True, leave=False, disable=None, delay=1
+        desc=task, total=size, unit=unit, unit_scale=True, leave=False, disable=None, delay=1
     )
 
 

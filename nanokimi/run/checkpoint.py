@@ -3,25 +3,32 @@
 A checkpoint is the folder RUN/checkpoints/step-N. docs/runs.md describes the format.
 """
 
-import json
-import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import nn
+from torch.optim import Optimizer
 
 from nanokimi import scale
 from nanokimi.errors import UserError
-from nanokimi.files import file_hash, flush, json_hash, write_json
-from nanokimi.run.packing import Pieces, Tensors, pack, unpack
+from nanokimi.files import file_hash, flush, json_hash, read_json, write_json
+from nanokimi.run import folder, state
+from nanokimi.run.folder import drop, find_run, is_a_run, steps
+from nanokimi.run.packing import Pieces, Tensors
+from nanokimi.run.probe import Probe
+
+__all__ = ["FORMAT", "Checkpoint", "drop", "find", "find_run", "is_a_run", "load", "save", "steps"]
 
 FORMAT = 1
+TRIES = 5  # to read the latest checkpoint of a run that keeps saving newer ones
+
+
+class Replaced(UserError):
+    """The run is still training, and has dropped this checkpoint for a newer one."""
 
 
 class Checkpoint:
@@ -29,8 +36,9 @@ class Checkpoint:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.run = path.parent.parent if path.parent.name == "checkpoints" else path
         with self.reading():
-            self.meta = json.loads((path / "checkpoint.json").read_bytes())
+            self.meta = read_json(path / "checkpoint.json")
             if self.meta["format"] > FORMAT:
                 raise UserError(
                     f"{path} has format {self.meta['format']}, newer than this nanokimi's "
@@ -38,27 +46,36 @@ class Checkpoint:
                 )
             if self.meta.pop("sha256") != json_hash(self.meta):
                 raise ValueError("checkpoint.json does not match its checksum")
-            self.step, self.settings = self.meta["step"], self.meta["settings"]
-            self.model_config, self.tokenizer = self.meta["model"], self.meta["tokenizer"]
+            self.step: int = self.meta["step"]
+            self.settings: dict = self.meta["settings"]
+            self.model_config: dict = self.meta["model"]
+            self.tokenizer: dict = self.meta["tokenizer"]
+            self.probe = Probe(**self.meta["probe"]) if self.meta.get("probe") else None
+
+    @property
+    def start_token(self) -> int | None:
+        """End-of-text, if the run has seen documents start after it."""
+        return self.tokenizer["eot"] if self.meta.get("n_documents", 0) > 1 else None
 
     @contextmanager
     def reading(self) -> Iterator[None]:
+        """Around code that reads these files, and around no other."""
         try:
             yield
         except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
+            if not self.path.exists():
+                raise Replaced(f"{self.path} is gone: run the command again") from None
             raise UserError(
                 f"the checkpoint {self.path} is damaged: {error}. "
                 "Move it away to fall back on an earlier one, if the run has one"
             ) from None
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            raise UserError(f"{self.path} does not fit the model in model.py: {error}") from None
 
     def tensors(self, kind: str, rank: int = 0, size: int = 1) -> Pieces:
         """The files of "model" or "optimizer". The ranks share the work of checking them."""
-        names = [name for name in self.meta["files"] if name.startswith(kind)]
         with self.reading():
+            names = [name for name in self.meta["files"] if name.startswith(kind)]
+            if not all(map(folder.CHECKPOINT_FILE.fullmatch, names)):
+                raise ValueError(f"it lists files that no checkpoint has: {names}")
             for name in names[rank::size]:
                 if file_hash(self.path / name) != self.meta["files"][name]:
                     raise ValueError(f"{name} does not match its checksum")
@@ -66,159 +83,111 @@ class Checkpoint:
 
     def weights(self) -> Tensors:
         """The model's whole state_dict, on the CPU."""
-        pieces = self.tensors("model")
-        return {name: pieces.read(name) for name in pieces.files}
-
-    def restore_weights(self, model: nn.Module, world: scale.Holder) -> None:
-        """Read what this rank holds. world.publish() then completes the model."""
-        pieces, current = self.tensors("model", world.rank, world.size), model.state_dict()
-        if odd := set(pieces.files) ^ set(current):
-            raise RuntimeError(f"only one of the two has {', '.join(sorted(odd))}")
-        for name, value in model.state_dict(keep_vars=True).items():
-            if (shape := pieces.shape(name)) != list(value.shape):
-                raise RuntimeError(f"{name} is {shape}, not {list(value.shape)}")
-            if not isinstance(value, nn.Parameter):
-                value.copy_(pieces.read(name))
-            elif world.updates(value):
-                world.held(value).copy_(pieces.read(name, world.rows(value)))
-
-    def restore_optimizer(self, model: nn.Module, optimizer: Any, world: scale.Holder) -> None:
-        pieces = self.tensors("optimizer", world.rank, world.size)
-
-        def fetch(part: Any, p: Tensor, key: str) -> Tensor:
-            value = pieces.read(key, world.rows(p))
-            if scale.is_ours(part):  # this run's settings say how small a moment is kept
-                value = value.float()
-            fused = part.defaults.get("fused") or part.defaults.get("capturable")
-            return value if key.endswith("/step") and not fused else value.to(p.device)  # as torch
-
-        for (part, named), packed in zip(parts(model, optimizer, world), self.meta["optimizer"]):
-            saved = dict(packed["dict"])
-            by_name = dict(saved.pop("state")["dict"])
-            saved = {key: unpack(value, pieces.read) for key, value in saved.items()}
-            for group, current in zip(saved["param_groups"], part.state_dict()["param_groups"]):
-                group.update({key: current[key] for key in FROM_SETTINGS if key in current})
-            # load_state_dict would cast all state to its parameter's dtype, and all at once.
-            common = {k: unpack(v, pieces.read) for k, v in by_name.items() if k not in named}
-            part.load_state_dict(saved | {"state": common})
-            for name, p in named.items():
-                if name in by_name and world.updates(p):
-                    state = unpack(by_name[name], partial(fetch, part, p))
-                    part.state[world.masters.get(p, p)] = world.stow(p, state)
-
-
-# A resumed run takes these from its settings; the rest of a group is the optimizer's own state.
-FROM_SETTINGS = ("params", "param_names", "lr", "peak_lr", "weight_decay", "backend")
-
-
-def parts(model: nn.Module, optimizer: Any, world: scale.Holder) -> Iterator[tuple[Any, Tensors]]:
-    """Each optimizer (a plug-in comes with an AdamW), and its parameters by name, in order."""
-    named = {world.masters.get(p, p): (name, p) for name, p in model.named_parameters()}
-    for part in scale.parts(optimizer):
-        yield part, dict(named[p] for group in part.param_groups for p in group["params"])
-
-
-def own_share(model: nn.Module, optimizer: Any, world: scale.Holder) -> tuple[dict, list]:
-    """The tensors that this rank writes, by kind, and each optimizer's state packed around them."""
-    weights = {
-        name: world.held(value)
-        for name, value in model.state_dict(keep_vars=True).items()
-        if (world.saves(value) if isinstance(value, nn.Parameter) else world.rank == 0)
-    }
-    tensors: Tensors = {}
-    packed = []
-    for i, (part, named) in enumerate(parts(model, optimizer, world)):
-        rest, names = part.state_dict(), list(named)
-        state = {names[k] if isinstance(k, int) else k: v for k, v in rest.pop("state").items()}
-        mine = {
-            name: value  # a plug-in may also keep state that belongs to no parameter
-            for name, value in state.items()
-            if (world.saves(named[name]) if name in named else world.rank == 0)
-        }
-        rest = pack(rest, str(i), tensors if world.rank == 0 else {})
-        packed.append((dict(pack(mine, f"{i}/state", tensors)["dict"]), rest))
-    return {"model": weights, "optimizer": tensors}, packed
-
-
-def save(
-    run: Path, meta: dict, model: nn.Module, optimizer: Any, world: scale.Holder | None = None
-) -> None:
-    """Write a new checkpoint beside the old ones, then drop all but it and the best."""
-    world = world or scale.Holder()
-    folder, draft = run / "checkpoints", run / "checkpoints" / "unfinished"
-    meta = dict(format=FORMAT, **meta, optimizer=[], files={})
-    clear = partial(shutil.rmtree, draft, ignore_errors=True)
-
-    def write() -> tuple[dict[str, str], list]:
-        (files, packed), hashes = own_share(model, optimizer, world), {}
-        draft.mkdir(parents=True, exist_ok=True)
-        for kind, tensors in files.items():
-            path = draft / (kind + f"-{world.rank}" * (world.size > 1) + ".safetensors")
-            copies = {key: t.to("cpu", copy=True).contiguous() for key, t in tensors.items()}
-            try:
-                save_file(copies, path)
-            except SafetensorError as error:
-                raise OSError(error) from None
-            flush(path)
-            hashes[path.name] = file_hash(path)
-        return hashes, packed
-
-    def commit(shares: list[tuple[dict[str, str], list]]) -> None:
-        meta["files"] = {name: sha for hashes, _ in shares for name, sha in hashes.items()}
-        for ranks in zip(*(packed for _, packed in shares)):
-            state = {name: value for mine, _ in ranks for name, value in mine.items()}
-            joined = [["state", {"dict": list(state.items())}], *ranks[0][1]["dict"]]
-            meta["optimizer"].append({"dict": joined})
-        write_json(draft / "checkpoint.json", dict(meta, sha256=json_hash(meta)))
-        draft.rename(folder / f"step-{meta['step']:06d}")  # atomic: now it exists
-        flush(folder)
-
-    try:
-        world.first(clear)
-        world.first(partial(commit, world.each(write)))  # only once every rank has written
-    except OSError as error:
-        world.first(clear)
-        raise UserError(f"could not save in {folder}: {error}. Earlier saves are whole") from None
-    world.first(partial(drop, run, keep=(meta["step"], meta["best"]["step"])))
-
-
-def drop(run: Path, keep: tuple[int, ...]) -> None:
-    draft = run / "checkpoints" / "unfinished"
-    shutil.rmtree(draft, ignore_errors=True)
-    for step, path in steps(run).items():
-        if step not in keep:
-            shutil.rmtree(path.rename(draft))  # never half of one under a whole one's name
-
-
-def steps(run: Path) -> dict[int, Path]:
-    found = (run / "checkpoints").glob("step-*")
-    return {int(path.name[5:]): path for path in found if path.name[5:].isdecimal()}
+        return self.tensors("model").read_all()
 
 
 def find(out_dir: str | Path, which: str = "latest") -> Checkpoint:
-    """A run's "latest" or "best" checkpoint. Without out_dir, the newest run's.
-    A checkpoint's own folder gives that one."""
-    run = find_run(out_dir)
+    """A run's "latest" or "best" checkpoint, or the one whose own folder is given."""
+    for _ in range(TRIES):
+        with suppress(Replaced):
+            return find_once(find_run(out_dir), which)
+    return find_once(find_run(out_dir), which)
+
+
+def find_once(run: Path, which: str) -> Checkpoint:
+    if which not in ("latest", "best"):
+        raise UserError(f"checkpoint must be latest or best, not {which!r}")
     if (run / "checkpoint.json").exists():
         return Checkpoint(run)
-    if not (saved := steps(run)):
+    saved = steps(run)
+    if not saved:
         raise UserError(f"{run} holds no checkpoint" if run.exists() else f"there is no run {run}")
     latest = Checkpoint(saved[max(saved)])
-    if which == "best" and latest.meta["best"]["step"] is not None:
-        return Checkpoint(run / "checkpoints" / f"step-{latest.meta['best']['step']:06d}")
-    return latest
+    best_step = latest.meta["best"]["step"]
+    if which == "latest" or best_step is None:
+        return latest
+    if best_step not in saved and latest.path.exists():
+        raise UserError(f"the best checkpoint of {run}, that of step {best_step}, is not there")
+    return Checkpoint(folder.step_folder(run, best_step))
 
 
-def is_a_run(folder: Path) -> bool:
-    """Other programs write files called config.json too."""
-    with suppress(OSError, ValueError, TypeError):
-        return {"init_from", "qk_clip"} <= set(json.loads((folder / "config.json").read_bytes()))
-    return bool(steps(folder))
+def load(out_dir: str | Path, which: str = "latest") -> tuple[Checkpoint, Tensors]:
+    """A checkpoint and its weights, even from a run that is training."""
+    for _ in range(TRIES):
+        saved = find(out_dir, which)
+        with suppress(Replaced):
+            return saved, saved.weights()
+    raise UserError(f"{saved.run} saves faster than it can be read: raise its checkpoint_interval")
 
 
-def find_run(out_dir: str | Path) -> Path:
-    if out_dir:
-        return Path(out_dir).expanduser()
-    if not (configs := [x for x in Path("out").glob("*/config.json") if is_a_run(x.parent)]):
-        raise UserError("there is no run under out/: train one, or name one with --out_dir")
-    return max(configs, key=lambda path: path.stat().st_mtime_ns).parent
+def save(
+    run: Path,
+    meta: dict,
+    model: nn.Module,
+    optimizer: Optimizer,
+    world: scale.Holder | None = None,
+    examine: Callable[[Tensors], dict] | None = None,
+) -> None:
+    """Write a new checkpoint beside the old ones, then drop all but it and the best.
+
+    `examine` gets the weights as they were written. It returns more for checkpoint.json, or
+    raises to refuse them.
+    """
+    world = world or scale.Holder()
+    draft = folder.draft_folder(run)
+
+    def write_own_files() -> tuple[dict[str, str], list[state.Packed]]:
+        optimizer_tensors, packed = state.own_optimizer_state(model, optimizer, world)
+        suffix = f"-{world.rank}.safetensors" if world.size > 1 else ".safetensors"
+        draft.mkdir(parents=True, exist_ok=True)
+        hashes = write_tensors(draft / f"model{suffix}", state.own_weights(model, world))
+        hashes |= write_tensors(draft / f"optimizer{suffix}", optimizer_tensors)
+        return hashes, packed
+
+    def commit(ranks: list[tuple[dict[str, str], list[state.Packed]]]) -> None:
+        whole = dict(format=FORMAT, **meta, files={})
+        for hashes, _ in ranks:
+            whole["files"] |= hashes
+        whole["optimizer"] = state.join_ranks([packed for _, packed in ranks])
+        if examine:
+            paths = [draft / name for name in whole["files"] if name.startswith("model")]
+            whole |= examine(Pieces(paths).read_all())
+        write_meta(draft, whole)
+        folder.publish_draft(run, meta["step"])
+
+    try:
+        world.first(partial(folder.clear_draft, run))
+        world.first(partial(commit, world.each(write_own_files)))  # once every rank has written
+    except (OSError, UserError) as error:
+        with suppress(OSError, UserError):
+            world.first(partial(folder.clear_draft, run))
+        if isinstance(error, UserError):
+            raise
+        raise UserError(
+            f"could not save in {draft.parent}: {error}. Earlier saves are whole"
+        ) from None
+    world.first(partial(drop, run, keep=(meta["step"], meta["best"]["step"])))
+
+
+def write_tensors(path: Path, tensors: Tensors) -> dict[str, str]:
+    """Returns the file's checksum under its name."""
+    copies = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
+    try:
+        save_file(copies, path)
+    except SafetensorError as error:
+        raise OSError(error) from None
+    flush(path)
+    return {path.name: file_hash(path)}
+
+
+def write_meta(path: Path, meta: dict) -> None:
+    write_json(path / "checkpoint.json", dict(meta, sha256=json_hash(meta)))
+
+
+def set_best(run: Path, best: dict) -> None:
+    """Tell the latest checkpoint of an evaluation that came after it was saved."""
+    saved = steps(run)
+    latest = Checkpoint(saved[max(saved)])
+    if not latest.path.is_symlink():
+        write_meta(latest.path, latest.meta | {"best": best})
+        drop(run, keep=(latest.step, best["step"]))

@@ -6,7 +6,6 @@ beside it: a factor for each 128 values.
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,39 +19,51 @@ Tensors = dict[str, Tensor]
 Plain = int | float | str | None  # what JSON gives back as it was
 
 
-def pack(value: Any, key: str, tensors: Tensors) -> Any:
+def pack(value: object, key: str, tensors: Tensors) -> object:
     """Any nest of containers as JSON, with its tensors moved into `tensors` under their paths."""
     if isinstance(value, Tensor):
         tensors[key] = scale.local(value)
         return {"tensor": key}
-    if isinstance(value, dict) and all(isinstance(k, Plain) for k in value):
-        items = [[k, pack(v, f"{key}/{k}", tensors)] for k, v in value.items()]
-        scales = [f"{k}{SCALE}" for k, v in value.items() if getattr(v, "dtype", None) == FP8]
-        return {"dict": [item for item in items if item[0] not in scales]}  # Pieces applies those
+    if isinstance(value, dict) and all(isinstance(name, Plain) for name in value):
+        return {"dict": pack_items(value, key, tensors)}
     if isinstance(value, list | tuple):
-        items = [pack(v, f"{key}/{i}", tensors) for i, v in enumerate(value)]
+        items = [pack(item, f"{key}/{i}", tensors) for i, item in enumerate(value)]
         return {"tuple": items} if isinstance(value, tuple) else items
     if not isinstance(value, Plain):
         raise UserError(f"cannot save the optimizer's {key}: keep tensors, numbers and text only")
     return value
 
 
-def unpack(value: Any, read: Callable[[str], Tensor]) -> Any:
+def pack_items(values: dict, key: str, tensors: Tensors) -> list[list]:
+    """A dict as pairs, since JSON would turn its keys into text."""
+    items = [[name, pack(value, f"{key}/{name}", tensors)] for name, value in values.items()]
+    fp8 = [name for name, value in values.items() if getattr(value, "dtype", None) == FP8]
+    scales = [f"{name}{SCALE}" for name in fp8]  # Pieces applies those as it reads
+    return [item for item in items if item[0] not in scales]
+
+
+def unpack(value: object, read: Callable[[str], Tensor]) -> object:
     match value:
-        case {"tensor": key}:
+        case {"tensor": str(key)}:
             return read(key)
-        case {"dict": items}:
-            return {k: unpack(v, read) for k, v in items}
-        case {"tuple": items}:
-            return tuple(unpack(items, read))
-    return [unpack(v, read) for v in value] if isinstance(value, list) else value
+        case {"dict": list(items)}:
+            return unpack_items(items, read)
+        case {"tuple": list(items)}:
+            return tuple(unpack(item, read) for item in items)
+        case list(items):
+            return [unpack(item, read) for item in items]
+    return value
+
+
+def unpack_items(items: list, read: Callable[[str], Tensor]) -> dict:
+    return {name: unpack(value, read) for name, value in items}
 
 
 class Pieces:
     """Tensors by name, from the files of any number of ranks."""
 
     def __init__(self, paths: list[Path]) -> None:
-        self.files: dict[str, list[Any]] = {}
+        self.files: dict[str, list[safe_open]] = {}
         for path in paths:
             try:
                 file = safe_open(path, "pt")
@@ -63,17 +74,24 @@ class Pieces:
 
     def shape(self, key: str) -> list[int]:
         shapes = [file.get_slice(key).get_shape() for file in self.files[key]]
-        return shapes[0] and [sum(shape[0] for shape in shapes), *shapes[0][1:]]
+        if not shapes[0]:  # a scalar
+            return []
+        return [sum(shape[0] for shape in shapes), *shapes[0][1:]]
 
     def read(self, key: str, rows: slice = slice(None)) -> Tensor:
         """A copy: a mapped file cannot be deleted on Windows, and ours will be."""
         if not self.shape(key):
             return self.files[key][0].get_tensor(key).clone()
-        found, (start, stop, _) = [], rows.indices(self.shape(key)[0])
+        start, stop, _ = rows.indices(self.shape(key)[0])
+        found = []
         for file in self.files[key]:
             piece = file.get_tensor(key)
             if piece.dtype == FP8 and key + SCALE in self.files:
                 piece = from_fp8(piece, file.get_tensor(key + SCALE))
-            found.append(piece[max(start, 0) : max(stop, 0)].clone())
-            start, stop = start - len(piece), stop - len(piece)
+            found.append(piece[max(start, 0) : max(stop, 0)])
+            start -= len(piece)
+            stop -= len(piece)
         return torch.cat(found)
+
+    def read_all(self) -> Tensors:
+        return {key: self.read(key) for key in self.files}

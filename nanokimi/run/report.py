@@ -1,68 +1,89 @@
 """What a run shows: its opening lines, the progress bar, the summary and loss.png."""
 
-import json
 import sys
-from contextlib import suppress
+from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+from torch.optim import Optimizer
 from tqdm import tqdm
 
-from nanokimi import scale
+from nanokimi import models, plots, scale
 from nanokimi.backend import why_no_kernel
 from nanokimi.device import device_name
+from nanokimi.errors import note
+from nanokimi.run.metrics import Metrics, read_metrics
 
-Metrics = dict[str, Any]
+if TYPE_CHECKING:
+    from nanokimi.run.run import Run
+
+__all__ = ["plot_loss", "read_metrics", "state_bytes"]
 
 
-def print_header(run: Any, model: Any, optimizer: Any, data: Any) -> None:
-    cfg, world = run.cfg, run.world
-    total = sum(p.numel() for p in model.parameters())
-    routed = sum(p.numel() for name, p in model.named_parameters() if ".experts." in name)
-    active = total - routed + routed * cfg.experts_per_token // max(1, cfg.n_experts)
-    split: dict[str, int] = {}
-    chosen = "Muon" if cfg.optimizer == "muon" else cfg.optimizer
-    for group in optimizer.param_groups:
-        name = chosen if group.get("use_muon", True) else "AdamW"
-        split[name] = split.get(name, 0) + sum(p.numel() for p in group["params"])
-    backend = "torch" if why_no_kernel(world.device) else world.backend
-    precision = str(world.dtype).removeprefix("torch.")
+def print_header(run: "Run") -> None:
+    cfg, world, data = run.cfg, run.world, run.data
     origin = f", from {run.source.path}" if run.source else ""
     print(f"run        {run.dir}{origin}")
+
+    backend = "torch" if why_no_kernel(world.device) else world.backend
+    precision = str(world.dtype).removeprefix("torch.")
     print(f"device     {device_name(world.device)}, {precision}, {backend} back end")
     if scale.under_torchrun():
         print(f"ranks      {world.size}, at ZeRO stage {cfg.zero_stage}")
-    print(f"data       {cfg.dataset}, {len(data.train):,} + {len(data.val):,} tokens", end=", ")
-    print(f"{data.tokenizer.name} vocabulary of {data.tokenizer.vocab_size:,}")
-    print(f"model      {total:,} parameters, {active:,} active for a token")
-    print("optimizer  " + ", ".join(f"{name} on {n:,}" for name, n in split.items()), flush=True)
+
+    found = f": {counted(data.n_files, 'file')}, {counted(data.n_documents, 'document')}"
+    print(f"data       {cfg.dataset}{found if data.n_documents else ''}")
+    vocabulary = f"{data.tokenizer.name} vocabulary of {data.tokenizer.vocab_size:,}"
+    passes = cfg.max_iters * run.tokens_per_step / len(data.train)
+    print(f"tokens     {len(data.train):,} + {len(data.val):,}, {vocabulary}, {passes:,.2f} passes")
+
+    total, active = models.count_parameters(run.model, cfg)
+    name = Path(models.name_in(cfg)).name
+    print(f"model      {name}, {total:,} parameters, {active:,} active per token")
+
+    sizes: Counter[str] = Counter()
+    chosen = "Muon" if cfg.optimizer == "muon" else cfg.optimizer
+    for group in run.optimizer.param_groups:
+        name = chosen if group.get("use_muon", True) else "AdamW"
+        sizes[name] += sum(p.numel() for p in group["params"])
+    print("optimizer  " + ", ".join(f"{name} on {n:,}" for name, n in sizes.items()), flush=True)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 class Progress(tqdm):
-    """A bar in a terminal, and plain lines when the output is piped."""
+    """A bar in a terminal or a notebook, and plain lines when the output is piped."""
 
-    def __init__(self, run: Any) -> None:
-        self.speaks, self.max_iters = run.speaks, run.cfg.max_iters
+    def __init__(self, run: "Run") -> None:
+        self.verbose = run.verbose
+        self.max_iters = run.cfg.max_iters
+        in_notebook = "ipykernel" in sys.modules
         super().__init__(
             total=self.max_iters,
             initial=run.step,
             file=sys.stdout,
-            disable=not (run.speaks and sys.stdout.isatty()),
+            disable=not (run.verbose and (in_notebook or sys.stdout.isatty())),
             bar_format="{n}/{total} |{bar}| {remaining} left{postfix}",
-            dynamic_ncols=True,
+            ncols=79 if in_notebook else None,
+            dynamic_ncols=not in_notebook,
+            mininterval=0.5 if in_notebook else 0.1,
         )
 
     def show(self, line: Metrics) -> None:
-        if "loss" not in line or not self.speaks:
+        if "loss" not in line or not self.verbose:
             return
-        text = f"loss {line['loss']:.3f}, {line['tokens'] / line['train_seconds']:,.0f} tokens/s"
-        self.set_postfix_str(text, refresh=False)
-        text += f", max logit {line['max_logit']:.1f}"
-        if "expert_load" in line:
-            text += f", busiest expert {max(map(max, line['expert_load'])):.0%}"
+        text = f"loss {line['loss']:.3f}"
         if "val_loss" in line:
             text += f", val loss {line['val_loss']:.4f}"
+        text += f", {line['tokens'] / line['train_seconds']:,.0f} tokens/s"
+        self.set_postfix_str(text, refresh=False)
+        if line.get("max_logit") is not None:
+            text += f", max logit {line['max_logit']:.1f}"
+        if "expert_load" in line:
+            text += f", busiest expert {max(map(max, line['expert_load'])):.0%}"
         if self.disable:
             left = line["train_seconds"] * (self.max_iters / line["step"] - 1)
             print(f"step {line['step']}: {text}, {self.format_interval(left)} left", flush=True)
@@ -70,43 +91,38 @@ class Progress(tqdm):
             self.write(f"step {line['step']}: {text}")
 
 
-def print_summary(run: Any, line: Metrics) -> None:
+def print_summary(run: "Run", line: Metrics) -> None:
     print(
-        f"val loss {line['val_loss']:.4f} ({line['val_bpb']:.3f} bits a byte) after "
+        f"val loss {line['val_loss']:.4f} ({line['val_bpb']:.3f} bits per byte) after "
         f"{line['step']} steps and {line['train_seconds']:.1f} s; see {run.dir / 'loss.png'}"
     )
-    if (best := run.state["best"])["step"] != line["step"]:
+    best = run.state["best"]
+    if best["step"] != line["step"]:
         print(f"step {best['step']} had {best['val_loss']:.4f}: sample it with --checkpoint=best")
     print(flush=True)
 
 
-def state_bytes(optimizer: Any) -> int:
-    def size(value: Any) -> int:
-        if isinstance(value, dict | list | tuple):
-            return sum(map(size, value.values() if isinstance(value, dict) else value))
-        return scale.local(value).nbytes if torch.is_tensor(value) else 0
+def state_bytes(optimizer: Optimizer) -> int:
+    def size(value: object) -> int:
+        if isinstance(value, dict):
+            return sum(map(size, value.values()))
+        if isinstance(value, list | tuple):
+            return sum(map(size, value))
+        return scale.local(value).nbytes if isinstance(value, torch.Tensor) else 0
 
     return sum(size(part.state) for part in scale.parts(optimizer))
 
 
-def read_metrics(run: Path) -> list[Metrics]:
-    lines = []
-    with suppress(FileNotFoundError):
-        for text in (run / "metrics.jsonl").read_bytes().splitlines():
-            with suppress(ValueError):  # a kill can cut the last line short
-                lines.append(json.loads(text))
-    return lines
-
-
 def plot_loss(lines: list[Metrics], path: Path) -> None:
-    from matplotlib.figure import Figure  # slow to import, and needed only now
-
-    figure = Figure(figsize=(7, 4), layout="constrained")
+    figure = plots.new_figure((7, 4))
     axes = figure.subplots()
     for key, label, style in [("loss", "training batch", "-"), ("val_loss", "validation", "o-")]:
         points = [line for line in lines if key in line]
         axes.plot([p["step"] for p in points], [p[key] for p in points], style, label=label)
-    axes.set(xlabel="step", ylabel="loss (nats a token)")
+    axes.set(xlabel="step", ylabel="loss (nats per token)")
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(path, dpi=120)
+    try:
+        plots.save(figure, path)
+    except OSError as error:  # a picture is not worth a run
+        note(f"could not write {path}: {error}")

@@ -1,76 +1,120 @@
 """What a run takes from an earlier one, and which settings may differ from it."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from nanokimi.errors import UserError
-from nanokimi.run import checkpoint
+from nanokimi import models
+from nanokimi.errors import UserError, note
+from nanokimi.files import read_json
+from nanokimi.run import changes, checkpoint, folder
 from nanokimi.run.checkpoint import Checkpoint
 
-# Changing any other setting would make the saved state mean something else.
-MAY_CHANGE = """out_dir init_from overwrite dataset encoding text_field max_iters batch_size
-    gradient_accumulation_steps learning_rate adamw_learning_rate weight_decay grad_clip
-    qk_clip balance_rate dropout schedule warmup_iters decay_fraction min_lr_fraction log_interval
-    eval_interval eval_tokens checkpoint_interval sample_tokens quiet device dtype compile
-    zero_stage master_weights first_moment_dtype second_moment_dtype offload
-    activation_checkpointing short_context_fraction short_context_factor ns_backend
-    """.split()  # noqa: SIM905
-NOT_IN_THE_WEIGHTS = ("block_size", "dropout", "embed_std")  # fine-tuning may change these
+if TYPE_CHECKING:
+    from train import Settings
+
+# With another value for one of these, the saved weights would mean something else.
+IN_THE_WEIGHTS = {
+    "tokenizer", "vocab_size", "n_layer", "n_head", "n_embd", "head_dim", "rope_dim", "kv_rank",
+    "q_rank", "rope_theta", "mlp_dim", "n_dense_layers", "n_experts", "experts_per_token",
+    "expert_dim",
+}  # fmt: skip
+# And so would the rest of the saved state. Any other setting may change, one that you add too.
+IN_THE_RUN = IN_THE_WEIGHTS | {
+    "block_size", "embed_std", "seed", "optimizer", "optimizer_args", "momentum", "nesterov",
+    "ns_steps", "ns_coefficients", "beta1", "beta2",
+}  # fmt: skip
+FOR_ONE_COMMAND = {"out_dir": "", "overwrite": False, "quiet": False, "accept_code_change": False}
 
 
-def inherited_settings(asked: dict[str, Any]) -> dict[str, Any]:
+def inherited_settings(asked: dict) -> dict:
     """What an earlier run settles, so that the command line need not repeat it."""
-    init_from = asked.get("init_from", "scratch")
-    if init_from == "resume":
-        saved = saved_settings(checkpoint.find_run(asked.get("out_dir", "")))
-        if saved["optimizer"].endswith(".py") and "optimizer" not in asked:
-            raise UserError(  # a stranger's run could name any file
-                f"this run uses the plug-in {saved['optimizer']}, which is code: "
-                f"if you trust it, add --optimizer={saved['optimizer']}"
-            )
-        return saved | {"out_dir": "", "overwrite": False, "quiet": False}
+    init_from = asked.get("init_from") or "scratch"
     if init_from == "scratch":
         return {}
-    source = checkpoint.find(init_from)
-    return {name: source.settings[name] for name in (*source.model_config, "tokenizer", "dataset")}
+    if init_from == "resume":
+        run = folder.find_run(asked.get("out_dir", ""))
+        inherited = saved_settings(run) | FOR_ONE_COMMAND
+        if inherited["optimizer"].endswith(".py") and "optimizer" not in asked:
+            raise UserError(  # a stranger's run could name any file
+                f"this run uses the plug-in {inherited['optimizer']}, which is code: "
+                f"if you trust it, add --optimizer={inherited['optimizer']}"
+            )
+    else:
+        source = checkpoint.find(init_from)
+        run = source.run
+        names = {*source.model_config, "model", "tokenizer", "dataset"}
+        if asked.get("dataset", source.settings["dataset"]) == source.settings["dataset"]:
+            names |= {"encoding", "text_field"}  # they say how to read that text, and no other
+        inherited = {name: value for name, value in source.settings.items() if name in names}
+    if "model" not in asked:
+        inherited["model"] = models.trusted(inherited.get("model", "k2"), run)
+    return inherited
 
 
-def saved_settings(run: Path) -> dict[str, Any]:
-    if checkpoint.steps(run):
-        return checkpoint.find(run).settings
-    if not checkpoint.is_a_run(run):
+def saved_settings(run: Path) -> dict:
+    """config.json has the settings of the last start, which may have ended before its first save."""
+    if not folder.is_a_run(run):
         raise UserError(f"there is no run to resume in {run}")
-    return json.loads((run / "config.json").read_bytes())  # it was stopped before its first save
+    checkpointed = checkpoint.find(run).settings if folder.steps(run) else {}
+    with suppress(OSError, ValueError):
+        latest = read_json(run / "config.json")
+        if all(isinstance(latest.get(name), str) for name in ("init_from", "optimizer")):
+            return (checkpointed if set(latest) < set(checkpointed) else {}) | latest
+    if not checkpointed:
+        raise UserError(f"{run / 'config.json'} is damaged, and the run has no checkpoint")
+    return checkpointed
 
 
-def origin(cfg: Any, run: Path) -> tuple[Checkpoint | None, bool]:
+def origin(cfg: "Settings", run: Path) -> tuple[Checkpoint | None, bool]:
     """The checkpoint to start from, if any, and whether it is this run's own."""
     init_from = cfg.init_from
     if init_from == "resume":
         saved = saved_settings(run)
-        refuse_changes(cfg, saved, set(saved) - set(MAY_CHANGE), f"resume {run}")
-        if checkpoint.steps(run):
+        if folder.steps(run):
             own = checkpoint.find(run)
-            finished = own.step == own.settings["max_iters"]
-            if cfg.max_iters < own.step + (not finished):
-                raise UserError(f"max_iters={cfg.max_iters}, but {run} has done {own.step} steps")
+            check_resumable(cfg, own)
             return own, True
+        refuse_changes(cfg, saved, IN_THE_RUN, f"resume {run}")
         init_from = saved["init_from"]
     if init_from == "scratch":
         return None, False
+
     source = checkpoint.find(init_from)
-    if source.path.parent.parent.resolve() == run.resolve():
+    if source.path.resolve().parent.parent == run.resolve():
         raise UserError(f"init_from and out_dir are both {run}: use init_from=resume to go on")
-    fixed = {*source.model_config, "tokenizer"} - set(NOT_IN_THE_WEIGHTS)
-    refuse_changes(cfg, source.settings, fixed, f"start from {init_from}")
+    refuse_changes(cfg, source.settings, IN_THE_WEIGHTS, f"start from {init_from}")
     return source, False
 
 
-def refuse_changes(cfg: Any, saved: dict[str, Any], names: set[str], action: str) -> None:
+def check_resumable(cfg: "Settings", own: Checkpoint) -> None:
+    # A copy of an older train.py lacks the newer settings, and does as their defaults do.
+    is_current = hasattr(cfg, "accept_code_change")
+    lost = [name for name in own.settings if is_current and name not in asdict(cfg)]
+    if lost and not cfg.accept_code_change:
+        raise UserError(
+            f"{changes.lost_settings_message(own, lost)}. Put the setting back, or add "
+            "--accept_code_change to go on without it"
+        )
+    if lost:
+        note(changes.lost_settings_message(own, lost))
+    refuse_changes(cfg, own.settings, IN_THE_RUN, f"resume {own.run}")
+    finished = own.step == own.settings["max_iters"]
+    if cfg.max_iters < own.step or (cfg.max_iters == own.step and not finished):
+        raise UserError(f"max_iters={cfg.max_iters}, but {own.run} has done {own.step} steps")
+
+
+def refuse_changes(cfg: "Settings", saved: dict, names: set[str], action: str) -> None:
     now = json.loads(json.dumps(asdict(cfg)))  # tuples come back from JSON as lists
-    changed = [name for name in now if name in names and now[name] != saved[name]]
+    changed = [name for name in now if name in names and now[name] != saved.get(name, now[name])]
+    if "optimizer" in changed and same_file_name(now["optimizer"], saved["optimizer"]):
+        changed.remove("optimizer")  # the plug-in has moved, or this is the run's copy of it
     if changed:
         listed = ", ".join(f"{name}={now[name]} (it has {saved[name]})" for name in changed)
         raise UserError(f"cannot {action} with {listed}")
+
+
+def same_file_name(first: str, second: str) -> bool:
+    return first.endswith(".py") and Path(first).name == Path(second).name

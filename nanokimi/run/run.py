@@ -1,135 +1,203 @@
-"""A run's folder while it trains: the clock, the metrics, the saves, and stopping safely."""
+"""A run while it trains: the clock, the log, the saves, and stopping safely."""
 
-import json
 import math
-import shlex
 import signal
-import sys
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from itertools import count
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
-from filelock import FileLock, Timeout
+import torch.nn.functional as F
+from filelock import Timeout
+from torch import nn
+from torch.optim import Optimizer
 
-from nanokimi import files
-from nanokimi.checks import SHRINK
-from nanokimi.device import synchronize
-from nanokimi.errors import Diverged, Interrupted, UserError
-from nanokimi.run import checkpoint, report, resume
-from nanokimi.scale import launch
+from nanokimi import checks, files, models, plugins, scale
+from nanokimi.device import explaining_failures, synchronize
+from nanokimi.errors import Diverged, Interrupted, UserError, note
+from nanokimi.run import changes, checkpoint, code, folder, metrics, probe, report, resume, signals
+from nanokimi.run import state as saved_state
+from nanokimi.run.metrics import Metrics
+from nanokimi.run.packing import Tensors
 
-Metrics = dict[str, Any]
-FILES = ("checkpoints", "metrics.jsonl", "loss.png", "config.json")
+if TYPE_CHECKING:
+    from data import Dataset
+    from train import Settings
+
+# As multiples of the first loss, or of a uniform guess's. Weights are saved only well short of
+# divergence, so that a run can recover from any checkpoint.
+DIVERGED_LOSS = 3
+UNSOUND_LOSS = 2
 
 
 class Run:
     """Creating one only reads. Nothing is written until open(), and then, its own shard of a
     checkpoint aside, by rank 0 alone."""
 
-    def __init__(self, cfg: Any, world: Any) -> None:
-        self.cfg, self.world, self.writes = cfg, world, world.rank == 0
-        self.speaks = self.writes and not cfg.quiet
+    def __init__(self, cfg: "Settings", world: scale.World) -> None:
+        self.cfg = cfg
+        self.world = world
+        self.verbose = world.rank == 0 and not cfg.quiet
+        self.tokens_per_step = cfg.batch_size * cfg.gradient_accumulation_steps * cfg.block_size
+        self.sources = code.read_sources(cfg)
+
         self.resuming = cfg.init_from == "resume"
-        self.dir = checkpoint.find_run(cfg.out_dir) if cfg.out_dir or self.resuming else new_name()
+        self.is_named = bool(cfg.out_dir) or self.resuming
+        self.dir = folder.find_run(cfg.out_dir) if self.is_named else folder.new_name()
         self.source, self.continues = resume.origin(cfg, self.dir)
-        self.vocabulary = self.source.tokenizer if self.source else None
-        self.refuse_to_overwrite()
-        self.step, self.stop_asked, self.lines = 0, False, list[Metrics]()
-        self.last: Metrics = {}
-        self.state: Metrics = {  # saved with the weights
+        self.check_folder()
+
+        self.step = 0
+        self.stop_asked = False
+        self.is_saved_at_end = False
+        self.state: dict = {  # saved with the weights
             "tokens": 0,
             "train_seconds": 0.0,
             "first_loss": None,
             "best": {"step": None, "val_loss": None},
+            "last_line": {},  # the latest step's metrics
         }
 
-    def refuse_to_overwrite(self) -> None:
-        taken = [name for name in FILES if (self.dir / name).exists()]
-        if taken and not checkpoint.is_a_run(self.dir):
-            raise UserError(f"{self.dir} has a {taken[0]} that is not a run's: use another out_dir")
-        if taken and not (self.resuming or self.cfg.overwrite):
-            raise UserError(
-                f"{self.dir} already holds a run: continue it with --init_from=resume, "
-                "replace it with --overwrite, or choose another --out_dir"
-            )
+    @property
+    def vocabulary(self) -> dict | None:
+        """The tokenizer to use, if an earlier run decides it, and the tokens that it must give."""
+        if not self.source:
+            return None
+        fingerprint = {"fingerprint": self.source.meta["data"]} if self.continues else {}
+        return self.source.tokenizer | fingerprint
+
+    @property
+    def speaks(self) -> bool:
+        """The released name of `verbose`."""
+        return self.verbose
+
+    # Starting
+
+    def check_folder(self) -> bool:
+        """True if this run is to replace another."""
+        cfg = self.cfg
+        replaces = folder.check_writable(self.dir, self.resuming, cfg.overwrite)
+        if replaces:
+            inputs = [Path(cfg.dataset).expanduser(), models.model_file(models.name_in(cfg))]
+            inputs += vars(cfg).get("config_files", [])
+            inputs += filter(None, [plugins.plugin_file(cfg.optimizer)])
+            inputs += [self.source.path] if self.source else []
+            folder.check_inputs_survive(self.dir, inputs)
+        return replaces
 
     @contextmanager
-    def open(self, model: Any, optimizer: Any, data: Any) -> Iterator[None]:
-        self.model, self.optimizer, self.data = model, optimizer, data
+    def open(self, model: nn.Module, optimizer: Optimizer, data: "Dataset") -> Iterator[None]:
+        self.model = model
+        self.optimizer = optimizer
+        self.data = data
+        world = self.world
         with ExitStack() as stack:
-            stack.enter_context(self.explaining_failures())
-            self.dir = self.world.first(lambda: self.claim_folder(stack))
-            self.world.agree({"their text": data.fingerprint})
-            self.world.each(self.restore)
-            self.world.publish(model.parameters())
-            self.settings = self.world.first(self.write_settings)
-            self.world.each(self.find_folder)
-            if self.speaks:
-                report.print_header(self, model, optimizer, data)
-            self.progress = stack.enter_context(report.Progress(self))
-            stack.enter_context(self.catching_signals())
-            self.started = time.perf_counter()
-            yield
+            stack.enter_context(explaining_failures(world.device, checks.SHRINK))
+            world.agree({"their text": data.fingerprint})
+            if self.source:
+                world.first(self.check_source)
+                world.each(self.restore)
+            world.publish(model.parameters())
 
-    def claim_folder(self, stack: ExitStack) -> Path:
-        while not (self.cfg.out_dir or self.resuming):
-            with suppress(FileExistsError):  # another run took the name meanwhile
-                self.dir = new_name()
-                self.dir.mkdir(parents=True)
-                break
+            # `files` is where this run writes: its folder, or until its first save, one inside.
+            self.dir, self.files = world.first(lambda: self.claim_folder(stack))
+            self.settings, self.code_folder = world.first(self.write_settings)
+            world.each(self.check_folder_is_shared)
+
+            if self.verbose:
+                report.print_header(self)
+                checks.note_idle_settings(self.cfg, model, world.size)
+            self.progress = stack.enter_context(report.Progress(self))
+            with signals.handled_by(self.on_signal):
+                self.started = time.perf_counter()
+                yield
+        if self.stop_asked:  # too late to stop this run, but its caller may have more planned
+            raise Interrupted(f"stopped, with {self.dir} finished and saved")
+
+    def check_source(self) -> None:
+        """The text and the model's code must be those that the earlier run knew."""
+        assert self.source
+        cfg = self.cfg
+        if self.continues and self.source.meta["data"] != self.data.fingerprint:
+            raise UserError(
+                f"the text of dataset={cfg.dataset} is not the one that {self.dir} was "
+                f"trained on. Give that one, or start from its weights with --init_from={self.dir}"
+            )
+        if not self.source.probe:
+            return
+        # The settings may have changed on purpose, so the probe gets the saved ones.
+        same_shape = models.config_values(self.model) == self.source.model_config
+        weights = self.source.weights()
+        if same_shape and self.world.skeleton:
+            shapes = {name: list(value.shape) for name, value in weights.items()}
+            changes.check_shapes(self.source, self.model, shapes)
+            model = probe.with_weights(self.world.skeleton, weights)
+        else:
+            model = changes.rebuild(self.source, models.name_in(cfg))
+            changes.load_weights(self.source, model, weights)
+        if not changes.has_changed(self.source, model):
+            return
+        message = changes.change_message(self.source)
+        if self.continues and not getattr(cfg, "accept_code_change", False):
+            raise UserError(f"{message}. To resume with today's code, add --accept_code_change")
+        note(message)
+
+    def restore(self) -> None:
+        assert self.source
+        source, world = self.source, self.world
+        weights = source.tensors("model", world.rank, world.size)
+        changes.check_shapes(source, self.model, {n: weights.shape(n) for n in weights.files})
+        saved_state.restore_weights(weights, self.model, world)
+        if not self.continues:
+            return
+        moments = source.tensors("optimizer", world.rank, world.size)
+        packed = source.meta["optimizer"]
+        saved_state.restore_optimizer(moments, packed, self.model, self.optimizer, world)
+        if source.meta["scaler"]:
+            world.scaler.load_state_dict(source.meta["scaler"])
+        self.step = source.step
+        self.is_saved_at_end = self.step == self.cfg.max_iters
+        self.state = {key: source.meta.get(key, empty) for key, empty in self.state.items()}
+
+    def claim_folder(self, stack: ExitStack) -> tuple[Path, Path]:
+        self.dir = self.dir if self.is_named else folder.make_new()
         self.dir.mkdir(parents=True, exist_ok=True)
         try:
-            stack.enter_context(FileLock(self.dir / ".lock", timeout=0))
+            stack.enter_context(folder.lock(self.dir))
         except Timeout:
             raise UserError(f"another process is training in {self.dir}") from None
-        self.refuse_to_overwrite()
-        if not self.resuming:
-            checkpoint.drop(self.dir, keep=())
-        return self.dir
+        if self.resuming and max(folder.steps(self.dir), default=0) != self.step:
+            raise UserError(f"another process has trained in {self.dir}: run the command again")
+        if self.check_folder():
+            return self.dir, stack.enter_context(folder.staging(self.dir))
+        return self.dir, self.dir
 
-    def find_folder(self) -> None:
-        if not (self.dir / "config.json").exists():
+    def write_settings(self) -> tuple[dict, str]:
+        settings = asdict(self.cfg) | {"out_dir": str(self.dir)}
+        if self.resuming:  # keep where its weights first came from
+            settings["init_from"] = resume.saved_settings(self.dir)["init_from"]
+        files.write_json(self.files / "config.json", settings)
+        metrics.rewind(self.files, self.step if self.continues else -1)
+        name = code.folder_name(self.dir, self.sources, replacing=self.files != self.dir)
+        code.write(self.files / name, self.sources)
+        return settings, name
+
+    def check_folder_is_shared(self) -> None:
+        if not (self.files / "config.json").exists():
             raise UserError(
                 f"rank {self.world.rank} cannot see {self.dir}: "
                 "choose an --out_dir on a file system that all nodes share"
             )
 
-    def restore(self) -> None:
-        if not self.source:
-            return
-        meta = self.source.meta
-        if self.continues and meta["data"] != self.data.fingerprint:
-            raise UserError(
-                f"the text of dataset={self.cfg.dataset} is not the one that {self.dir} was "
-                f"trained on. Give that one, or start from its weights with --init_from={self.dir}"
-            )
-        with self.source.reading():
-            self.source.restore_weights(self.model, self.world)
-            if self.continues:
-                self.source.restore_optimizer(self.model, self.optimizer, self.world)
-                if meta["scaler"]:
-                    self.world.scaler.load_state_dict(meta["scaler"])
-                self.step, self.state = meta["step"], {key: meta[key] for key in self.state}
-                # Later lines, written after the save, will be written again.
-                self.lines = [x for x in report.read_metrics(self.dir) if x["step"] <= self.step]
-
-    def write_settings(self) -> dict[str, Any]:
-        settings = asdict(self.cfg) | {"out_dir": str(self.dir)}
-        if self.resuming:  # keep where its weights first came from
-            settings["init_from"] = resume.saved_settings(self.dir)["init_from"]
-        files.write_json(self.dir / "config.json", settings)
-        text = "".join(json.dumps(line) + "\n" for line in self.lines)
-        files.write_text(self.dir / "metrics.jsonl", text)
-        return settings
+    # Each step
 
     def is_due(self, step: int, interval: int) -> bool:
-        """The last step never is: finish() evaluates, logs and saves it."""
+        """The last step never is: finish() logs it, with the final evaluation."""
         return interval > 0 and step % interval == 0 and step < self.cfg.max_iters
 
     @contextmanager
@@ -139,138 +207,145 @@ class Run:
         yield
         self.started = time.perf_counter()
 
-    def record(self, step: int, metrics: Metrics) -> None:
-        cfg, stop = self.cfg, self.world.any(self.stop_asked) and step < self.cfg.max_iters
+    def record(self, step: int, values: Metrics) -> None:
+        """Log and save when due. Stop if training has diverged, or if the user has asked."""
+        cfg = self.cfg
         self.step = step
-        self.state["tokens"] += cfg.batch_size * cfg.gradient_accumulation_steps * cfg.block_size
+        self.state["tokens"] += self.tokens_per_step
         self.progress.update()
-        log = (
-            step == 1 < cfg.max_iters
-            or "val_loss" in metrics
-            or self.is_due(step, cfg.log_interval)
-        )
-        save = stop or self.is_due(step, cfg.checkpoint_interval)
-        if log or save or step == cfg.max_iters:
+
+        is_last = step == cfg.max_iters
+        must_stop = self.world.any(self.stop_asked)
+        must_save = is_last or must_stop or self.is_due(step, cfg.checkpoint_interval)
+        must_log = step == 1 or "val_loss" in values or self.is_due(step, cfg.log_interval)
+        if must_log or must_save:
             with self.off_the_clock():
-                self.last = self.read(metrics)
-                if (log and self.log(self.last)) or save:
+                line = self.state["last_line"] = self.read(values)
+                is_best = self.update_best(line)
+                if must_log and not is_last:
+                    self.log(line)
+                if must_save or is_best:
                     self.save()
-        if stop:
-            raise Interrupted(f"saved step {step}. To continue:\n{self.resume_command()}")
+        self.is_saved_at_end = is_last
+        if must_stop:
+            raise self.interrupted(f"saved step {step}. To continue")
 
-    def finish(self, evaluation: Metrics) -> Metrics:
-        if not (self.continues and self.source and self.source.step == self.step):
-            bytes_held = max(self.world.each(lambda: report.state_bytes(self.optimizer)))
-            self.log(self.read(self.last | evaluation | {"optimizer_bytes": bytes_held}))
-            self.save()
-        self.progress.close()
-        result = self.lines[-1] if self.lines else self.read(evaluation)
-        if self.writes:
-            report.plot_loss(self.lines, self.dir / "loss.png")
-        if self.speaks:
-            report.print_summary(self, result)
-        return result
-
-    def read(self, metrics: Metrics) -> Metrics:
+    def read(self, values: Metrics) -> Metrics:
         """Bring the values to the host, and stop if they show that training has blown up."""
-        line = {"step": self.step, **{key: self.state[key] for key in ("tokens", "train_seconds")}}
-        line |= {key: x.tolist() if torch.is_tensor(x) else x for key, x in metrics.items()}
+        line = {"step": self.step, "tokens": self.state["tokens"]}
+        line["train_seconds"] = self.state["train_seconds"]
+        for name, value in values.items():
+            value = scale.full(value) if torch.is_tensor(value) else value
+            line[name] = value.tolist() if hasattr(value, "tolist") else value
         if self.state["first_loss"] is None:
             self.state["first_loss"] = line.get("loss", line.get("val_loss"))
-        limit = 3 * max(1, math.log(self.data.tokenizer.vocab_size), self.state["first_loss"])
         for name in ("loss", "val_loss"):
-            if not line.get(name, 0) < limit:
+            if not line.get(name, 0) < DIVERGED_LOSS * self.starting_loss():
                 raise self.diverged(f"{name} is {line[name]:.4g}")
-        # JSON has no infinity, which the gradient norm can be for a step under fp16.
-        return {
-            k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in line.items()
-        }
+        for name, value in line.items():
+            # JSON has no infinity, which the gradient norm can be for a step under fp16.
+            if isinstance(value, float) and not math.isfinite(value):
+                line[name] = None
+        return line
 
-    def log(self, line: Metrics) -> bool:
-        """Append a line. True if it is the best evaluation so far."""
-        self.lines.append(line)
-        if self.writes:
-            with (self.dir / "metrics.jsonl").open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
-        try:
-            self.progress.show(line)
-        except OSError:  # the reader of our output is gone, as when Ctrl-C ends `train.py | tee`
-            self.stop_asked = True
-        best = self.state["best"]["val_loss"]
-        is_best = "val_loss" in line and (best is None or line["val_loss"] < best)
+    def starting_loss(self) -> float:
+        return max(1, math.log(self.data.tokenizer.vocab_size), self.state["first_loss"] or 0)
+
+    def update_best(self, line: Metrics) -> bool:
+        lowest = self.state["best"]["val_loss"]
+        is_best = "val_loss" in line and (lowest is None or line["val_loss"] < lowest)
         if is_best:
             self.state["best"] = {"step": self.step, "val_loss": line["val_loss"]}
         return is_best
 
-    def save(self) -> None:
-        held = map(self.world.held, self.model.parameters())
-        if self.world.any(not all(weights.isfinite().all() for weights in held)):
-            raise self.diverged("the weights are not finite")
-        self.world.first(lambda: files.flush(self.dir / "metrics.jsonl"))
-        meta = dict(step=self.step, **self.state, settings=self.settings)
-        meta |= dict(model=asdict(self.model.config), tokenizer=self.data.tokenizer.to_dict())
-        meta |= dict(data=self.data.fingerprint, scaler=self.world.scaler.state_dict())
-        checkpoint.save(self.dir, meta, self.model, self.optimizer, self.world)
-
-    def diverged(self, sign: str) -> Diverged:
-        saved = checkpoint.steps(self.dir)
-        kept = f" The last good checkpoint is {saved[max(saved)]}." if saved else ""
-        return Diverged(
-            f"training diverged: {sign} at step {self.step}. "
-            f"Try a learning_rate below {self.cfg.learning_rate:g}.{kept}"
-        )
-
-    def resume_command(self) -> str:
-        launched = getattr(sys.modules["__main__"].__spec__, "name", "") == "train"
-        script = sys.argv[0] if sys.argv[0].endswith("train.py") else "train.py"
-        program = ["nanokimi", "train"] if launched else ["python", script]
-        if launch.under_torchrun():
-            program = [*launch.torchrun_command(), *(["-m", *program] if launched else [script])]
-        plugin = [f"--optimizer={self.cfg.optimizer}"] if self.cfg.optimizer.endswith(".py") else []
-        return shlex.join([*program, "--init_from=resume", f"--out_dir={self.dir}", *plugin])
-
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """Let the step finish, so that what is saved is whole. A second Ctrl-C does not wait."""
-
-        def ask_to_stop(number: int, frame: Any) -> None:
-            if self.stop_asked and number == signal.SIGINT:
-                raise Interrupted(
-                    f"stopped. To continue from the last save:\n{self.resume_command()}"
-                )
+    def log(self, line: Metrics) -> None:
+        if self.world.rank == 0:
+            metrics.append(self.files, line)
+        try:
+            self.progress.show(line)
+        except OSError:  # the reader of our output is gone, as when Ctrl-C ends `train.py | tee`
             self.stop_asked = True
 
-        with ExitStack() as stack:
-            if threading.current_thread() is threading.main_thread():
-                for number in stop_signals():
-                    stack.callback(signal.signal, number, signal.signal(number, ask_to_stop))
-            yield
-        if self.stop_asked:  # too late to stop this run, but its caller may have more planned
-            raise Interrupted(f"stopped, with {self.dir} finished and saved")
+    # Saving and ending
 
-    @contextmanager
-    def explaining_failures(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            if "out of memory" in str(error) or "can't allocate memory" in str(error):
-                raise UserError(f"out of memory on the {self.world.device}: {SHRINK}") from None
-            if "compiler" in str(error).lower():
-                reason = str(error).strip().splitlines()[0]
-                raise UserError(
-                    f"{reason}\nUse --compile=false --ns_backend=torch instead"
-                ) from None
-            raise
+    def save(self) -> None:
+        world = self.world
+        held = map(world.held, self.model.parameters())
+        if world.any(not all(weights.isfinite().all() for weights in held)):
+            raise self.diverged("the weights are not finite")
+        world.first(lambda: files.flush(self.files / "metrics.jsonl"))
+        meta = dict(
+            step=self.step,
+            **self.state,
+            settings=self.settings,
+            model=models.config_values(self.model),
+            code=self.code_folder,
+            model_file=next(iter(self.sources)),
+            tokenizer=self.data.tokenizer.to_dict(),
+            data=self.data.fingerprint,
+            n_documents=self.data.n_documents,
+            scaler=world.scaler.state_dict(),
+        )
+        checkpoint.save(self.files, meta, self.model, self.optimizer, world, self.examine)
+        if self.files != self.dir:
+            world.first(lambda: folder.replace_run(self.dir))
+            self.files = self.dir
 
+    def examine(self, weights: Tensors) -> dict:
+        """Run the saved weights. The step's own loss is from before its update, so cannot tell."""
+        if self.world.skeleton is None:
+            return {}
+        model = probe.with_weights(self.world.skeleton, weights)
+        length = min(64, self.cfg.block_size)
+        starts = np.linspace(0, len(self.data.train) - length - 1, 8).astype(np.int64)
+        rows = torch.tensor(self.data.train[starts[:, None] + np.arange(length + 1)].astype(int))
+        loss = F.cross_entropy(probe.logits_of(model, rows[:, :-1]).mT, rows[:, 1:])
+        if self.step and not loss < UNSOUND_LOSS * self.starting_loss():
+            raise self.diverged(f"the updated weights have a loss of {loss:.4g}")
 
-def stop_signals() -> list[signal.Signals]:
-    """With a closed terminal's, where there is one and nohup has not turned it off."""
-    hang_up = getattr(signal, "SIGHUP", None)
-    heeded = [hang_up] if hang_up and signal.getsignal(hang_up) != signal.SIG_IGN else []
-    return [signal.SIGINT, signal.SIGTERM, *heeded]
+        tokens = probe.fixed_tokens(self.data.tokenizer.vocab_size, self.cfg.block_size)
+        logits = probe.logits_of(model, torch.tensor([tokens]))[0]
+        return {"probe": asdict(probe.of_logits(tokens, logits))}
 
+    def finish(self, evaluation: Metrics) -> Metrics:
+        """Log the last step with its evaluation, unless an earlier start has. Returns that line."""
+        world = self.world
+        logged = world.first(lambda: metrics.read_metrics(self.files))
+        if logged and logged[-1]["step"] == self.step and "optimizer_bytes" in logged[-1]:
+            line = logged.pop()
+        else:
+            bytes_held = max(world.each(lambda: report.state_bytes(self.optimizer)))
+            line = self.read(self.state["last_line"] | evaluation | {"optimizer_bytes": bytes_held})
+            self.update_best(line)
+            if self.step == 0 and not self.continues:  # no step has saved
+                self.save()
+            world.first(lambda: checkpoint.set_best(self.dir, self.state["best"]))
+            self.log(line)
+        self.progress.close()
+        if world.rank == 0:
+            report.plot_loss([*logged, line], self.dir / "loss.png")
+        if self.verbose:
+            report.print_summary(self, line)
+        return line
 
-def new_name() -> Path:
-    stamp = time.strftime("%Y-%m-%d-%H%M%S")
-    names = (Path("out", stamp + (f"-{i}" if i else "")) for i in count())
-    return next(name for name in names if not name.exists())
+    def on_signal(self, number: int, frame: FrameType | None) -> None:
+        """Let the step finish. A second Ctrl-C does not wait, and nor does the last evaluation."""
+        if self.is_saved_at_end:
+            raise self.interrupted(f"all {self.step} steps are saved. To evaluate them")
+        if self.stop_asked and number == signal.SIGINT:
+            if self.files != self.dir:
+                raise Interrupted(f"stopped. {self.dir} still holds the earlier run")
+            raise self.interrupted("stopped. To continue from the last save")
+        self.stop_asked = True
+
+    def interrupted(self, message: str) -> Interrupted:
+        return Interrupted(f"{message}:\n{signals.resume_command(self.cfg, self.dir)}")
+
+    def diverged(self, sign: str) -> Diverged:
+        message = f"training diverged: {sign} at step {self.step}."
+        message += f" Try a learning_rate below {self.cfg.learning_rate:g}."
+        if self.files != self.dir:
+            message += f" {self.dir} still holds the earlier run."
+        elif saved := folder.steps(self.dir):
+            message += f" The last good checkpoint is {saved[max(saved)]}."
+        return Diverged(message)

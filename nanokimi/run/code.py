@@ -1,0 +1,100 @@
+"""A run's copy of the code that made it. The copy is for the user: nothing here runs it."""
+
+import inspect
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nanokimi import files, models, plugins
+from nanokimi.imports import ROOT, source_files
+
+if TYPE_CHECKING:
+    from train import Settings
+
+__all__ = ["source_files"]
+
+MANIFEST = ".files.json"  # lists what we copied, so that nothing else is ever deleted
+NOT_COPIED = ("nanokimi", "data")
+
+Sources = dict[str, bytes]  # by their paths in the copy
+
+
+def read_sources(cfg: "Settings") -> Sources:
+    """The model with the files that it imports, then the optimizer, the script and the configs."""
+    sources: Sources = {}
+    model = models.model_file(models.name_in(cfg))
+    for path in source_files(model, skip=NOT_COPIED):
+        add(sources, relative_name(path, model.parent), path)
+    add(sources, "optimizer.py", ROOT / "optimizer.py")
+    with suppress(TypeError, OSError):  # settings that were defined in a notebook have no file
+        script = inspect.getfile(getattr(cfg, "k2_settings", type(cfg)))
+        add(sources, Path(script).name, Path(script))
+    if plugin := plugins.plugin_file(cfg.optimizer):
+        for path in source_files(plugin, skip=(*NOT_COPIED, "optimizer")):
+            add(sources, "config/optimizers/" + relative_name(path, plugin.resolve().parent), path)
+    for path in vars(cfg).get("config_files", []):
+        add(sources, f"config/{path.name}", path)
+    return sources
+
+
+def relative_name(path: Path, folder: Path) -> str:
+    return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else path.name
+
+
+def add(sources: Sources, name: str, path: Path) -> None:
+    content = path.read_bytes()
+    while sources.setdefault(name, content) != content:  # two files of one name
+        name = name.removesuffix(".py") + "_.py"
+
+
+def copies(run: Path) -> list[Path]:
+    return [folder for folder in sorted(run.glob("code*")) if (folder / MANIFEST).is_file()]
+
+
+def folder_name(run: Path, sources: Sources, replacing: bool) -> str:
+    """The copy that holds these very files already, or else the first free name."""
+    ours = copies(run)
+    for folder in ours:
+        with suppress(OSError):
+            if not replacing and all((folder / n).read_bytes() == sources[n] for n in sources):
+                return folder.name
+    names = ("code" if number == 1 else f"code-{number}" for number in count(1))
+    return next(name for name in names if is_free(run / name, replacing))
+
+
+def is_free(folder: Path, replacing: bool) -> bool:
+    if not folder.exists() and not folder.is_symlink():
+        return True
+    if not replacing or folder.is_symlink() or not (folder / MANIFEST).is_file():
+        return False
+    held = {path for path in folder.rglob("*") if not path.is_dir()}
+    return held <= {folder / MANIFEST, *listed(folder)}
+
+
+def write(folder: Path, sources: Sources) -> None:
+    if folder.exists():
+        return
+    folder.mkdir()
+    files.write_json(folder / MANIFEST, {"files": list(sources)})
+    for name, content in sources.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def listed(folder: Path) -> list[Path]:
+    try:
+        paths = [folder / name for name in files.read_json(folder / MANIFEST)["files"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
+    return [path for path in paths if path.resolve().is_relative_to(folder.resolve())]
+
+
+def delete(folder: Path) -> None:
+    if folder.is_symlink():
+        return
+    for path in [*listed(folder), folder / MANIFEST]:
+        path.unlink(missing_ok=True)
+    for path in [*sorted(folder.rglob("*"), reverse=True), folder]:
+        with suppress(OSError):  # it is not empty
+            path.rmdir()

@@ -1,0 +1,66 @@
+"""A checkpoint's probe: a few of its logits, by which a change to the model's code shows.
+
+Probes are computed on the CPU in fp32, from the weights as they are saved. So neither the device,
+the precision nor the sharding of a run moves them.
+"""
+
+import random
+from copy import deepcopy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+MAX_TOKENS = 256
+KEPT_POSITIONS = 8
+KEPT_COLUMNS = 16
+TOLERANCE = 2e-4  # of the largest logit. Another CPU's rounding is about a hundredth of that
+
+
+@dataclass
+class Probe:
+    tokens: list[int]
+    logits: list[list[float]]  # at evenly spaced positions, for evenly spaced ids
+
+    def matches(self, logits: Tensor) -> bool:
+        """For all the logits of the tokens: (len(tokens), vocab_size)."""
+        expected = torch.tensor(self.logits)
+        found = thin_out(logits)
+        if found.shape != expected.shape:
+            return False
+        return bool((found - expected).abs().max() <= TOLERANCE * expected.abs().max())
+
+
+def fixed_tokens(vocab_size: int, block_size: int) -> list[int]:
+    return random.Random(0).choices(range(vocab_size), k=min(block_size, MAX_TOKENS))
+
+
+def of_logits(tokens: list[int], logits: Tensor) -> Probe:
+    return Probe(tokens, thin_out(logits).tolist())
+
+
+def thin_out(logits: Tensor) -> Tensor:
+    n_positions, vocab_size = logits.shape
+    positions = torch.linspace(0, n_positions - 1, min(n_positions, KEPT_POSITIONS)).long()
+    columns = torch.linspace(0, vocab_size - 1, min(vocab_size, KEPT_COLUMNS)).long()
+    return logits[positions][:, columns].float()
+
+
+@torch.no_grad()
+def logits_of(model: nn.Module, idx: Tensor) -> Tensor:
+    """A model that draws random numbers even in eval mode gets the same ones each time."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return model.eval()(idx)[0].float()
+
+
+def without_weights(model: nn.Module) -> nn.Module:
+    """A copy of a model as it was built, that takes no memory until it is given weights."""
+    stand_ins = {id(p): nn.Parameter(p.to("meta"), requires_grad=False) for p in model.parameters()}
+    return deepcopy(model, stand_ins)
+
+
+def with_weights(skeleton: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
+    model = deepcopy(skeleton)
+    model.load_state_dict(weights, assign=True)
+    return model

@@ -1,0 +1,57 @@
+"""Stopping on Ctrl-C: the step finishes first, so that what is saved is whole."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from nanokimi import models
+from nanokimi.errors import shell_command
+from nanokimi.scale import launch
+
+if TYPE_CHECKING:
+    from train import Settings
+
+
+def stop_signals() -> list[signal.Signals]:
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    # A closed terminal's, on systems that have it, unless nohup has turned it off.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    return numbers
+
+
+@contextmanager
+def handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in stop_signals():
+                previous = signal.signal(number, handler)
+                stack.callback(signal.signal, number, previous)
+        yield
+
+
+def resume_command(cfg: "Settings", run: Path) -> str:
+    plugins = {}
+    if cfg.optimizer.endswith(".py"):
+        plugins["optimizer"] = cfg.optimizer
+    if models.name_in(cfg).endswith(".py"):
+        plugins["model"] = cfg.model
+    values = {"init_from": "resume", "out_dir": str(run), **plugins}
+    if "ipykernel" in sys.modules:
+        return f"nanokimi.fit({', '.join(f'{name}={x!r}' for name, x in values.items())})"
+    return shell_command([*program(), *(f"--{name}={x}" for name, x in values.items())])
+
+
+def program() -> list[str]:
+    """How training was started."""
+    main = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "")
+    is_script = sys.argv[0].endswith("train.py") and main != "train"
+    if launch.under_torchrun():
+        started = [sys.argv[0]] if is_script else ["-m", "nanokimi", "train"]
+        return [*launch.torchrun_command(), *started]
+    return ["python", sys.argv[0]] if is_script else ["nanokimi", "train"]

@@ -1,0 +1,108 @@
+"""Between a model and its optimizer, as this rank holds them, and a checkpoint's tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from nanokimi import scale
+from nanokimi.run.packing import Pieces, Tensors, pack_items, unpack_items
+
+# A resumed run takes these from its settings; the rest of a group is the optimizer's own state.
+FROM_SETTINGS = ("params", "param_names", "lr", "peak_lr", "weight_decay", "backend", "ns_dtype")
+
+
+@dataclass
+class Packed:
+    """One rank's part of one optimizer's state_dict, as pairs of a name and JSON."""
+
+    state: list[list]
+    rest: list[list]
+
+
+def parts(
+    model: nn.Module, optimizer: Optimizer, world: scale.Holder
+) -> Iterator[tuple[Optimizer, Tensors]]:
+    """Each optimizer (a plug-in comes with an AdamW), and its parameters by name, in order."""
+    by_held = {world.masters.get(p, p): (name, p) for name, p in model.named_parameters()}
+    for part in scale.parts(optimizer):
+        yield part, dict(by_held[p] for group in part.param_groups for p in group["params"])
+
+
+def own_weights(model: nn.Module, world: scale.Holder) -> Tensors:
+    """The weights that this rank writes. Rank 0 writes the buffers."""
+    weights = {}
+    for name, value in model.state_dict(keep_vars=True).items():
+        if world.saves(value) if isinstance(value, nn.Parameter) else world.rank == 0:
+            weights[name] = world.held(value)
+    return weights
+
+
+def own_optimizer_state(
+    model: nn.Module, optimizer: Optimizer, world: scale.Holder
+) -> tuple[Tensors, list[Packed]]:
+    """The tensors that this rank writes, and each optimizer's state packed around them."""
+    tensors: Tensors = {}
+    packed = []
+    for i, (part, named) in enumerate(parts(model, optimizer, world)):
+        rest = part.state_dict()
+        names = list(named)
+        own = {}
+        for key, value in rest.pop("state").items():
+            name = names[key] if isinstance(key, int) else key
+            # A plug-in may also keep state that belongs to no parameter.
+            if world.saves(named[name]) if name in named else world.rank == 0:
+                own[name] = value
+        rest_items = pack_items(rest, str(i), tensors if world.rank == 0 else {})
+        packed.append(Packed(pack_items(own, f"{i}/state", tensors), rest_items))
+    return tensors, packed
+
+
+def join_ranks(ranks: list[list[Packed]]) -> list[dict]:
+    """Each optimizer's whole state_dict, packed."""
+    joined = []
+    for pieces in zip(*ranks):
+        state = {name: value for piece in pieces for name, value in piece.state}
+        joined.append({"dict": [["state", {"dict": list(state.items())}], *pieces[0].rest]})
+    return joined
+
+
+def restore_weights(pieces: Pieces, model: nn.Module, world: scale.Holder) -> None:
+    """Read what this rank holds. world.publish() then completes the model."""
+    for name, value in model.state_dict(keep_vars=True).items():
+        if not isinstance(value, nn.Parameter):
+            value.copy_(pieces.read(name))
+        elif world.updates(value):
+            world.held(value).copy_(pieces.read(name, world.rows(value)))
+
+
+def restore_optimizer(
+    pieces: Pieces, packed: list[dict], model: nn.Module, optimizer: Optimizer, world: scale.Holder
+) -> None:
+    def fetch(part: Optimizer, p: Tensor, key: str, rows: slice) -> Tensor:
+        value = pieces.read(key, rows)
+        if scale.is_ours(part):  # this run's settings say how small a moment is kept
+            value = value.float()
+        fused = part.defaults.get("fused") or part.defaults.get("capturable")
+        return value if key.endswith("/step") and not fused else value.to(p.device)  # as torch
+
+    for (part, named), whole in zip(parts(model, optimizer, world), packed):
+        items = dict(whole["dict"])
+        by_name = dict(items.pop("state")["dict"])
+        saved = unpack_items(list(items.items()), pieces.read)
+        for group, current in zip(saved["param_groups"], part.state_dict()["param_groups"]):
+            group.update({key: current[key] for key in FROM_SETTINGS if key in current})
+
+        # load_state_dict would cast all state to its parameter's dtype, and all at once,
+        # so it gets only the state that belongs to no parameter.
+        common = [(name, value) for name, value in by_name.items() if name not in named]
+        first = next(iter(named.values()))
+        saved["state"] = unpack_items(common, partial(fetch, part, first, rows=slice(None)))
+        part.load_state_dict(saved)
+        for name, p in named.items():
+            if name in by_name and world.updates(p):
+                read = partial(fetch, part, p, rows=world.rows(p))
+                values = unpack_items(by_name[name]["dict"], read)
+                part.state[world.masters.get(p, p)] = world.restore_state(p, values)
