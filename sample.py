@@ -54,7 +54,7 @@ def continuation(
     use_cache = cfg.use_cache and cache_works(model)
 
     if has_own_generate(model):  # as Kimi has
-        tokens = model.generate(  # type: ignore[operator]
+        tokens = model.generate(
             prompt, cfg.max_new_tokens, cfg.temperature, cfg.top_k, cfg.top_p, use_cache
         )
     else:

@@ -117,7 +117,7 @@ def as_type(kind: type, value: object) -> object:
         return os.fspath(value)
     if kind in (dict, list, tuple):
         items = literal(value)
-        if isinstance(items, str):
+        if not isinstance(items, dict | list | tuple):
             raise TypeError
         return kind(items)
     if isinstance(value, bool):

@@ -3,7 +3,8 @@
 import hashlib
 import json
 from contextlib import suppress
-from dataclasses import MISSING, Field, asdict, field, fields, is_dataclass, make_dataclass
+from copy import deepcopy
+from dataclasses import MISSING, Field, asdict, field, fields, is_dataclass, make_dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, ClassVar, get_type_hints
 import torch
 from torch import nn
 
-from nanokimi.errors import UserError
+from nanokimi.errors import UserError, note
 from nanokimi.imports import ROOT, run_file, top_level
 
 if TYPE_CHECKING:
@@ -122,10 +123,14 @@ def swap_model_fields(base: type, config_class: type) -> type:
     def resolved(cfg: "Settings") -> "Settings":
         config = config_for(config_class, asdict(cfg))
         filled = config.resolved() if hasattr(config, "resolved") else config
-        return type(cfg)(**asdict(cfg) | values_of(filled))
+        return replace(cfg, **values_of(filled))
 
-    namespace = dict(k2_settings=base, config_class=config_class)
-    namespace |= dict(__post_init__=check_sizes, resolved=resolved)  # type: ignore[dict-item]
+    namespace = {
+        "k2_settings": base,
+        "config_class": config_class,
+        "__post_init__": check_sizes,
+        "resolved": resolved,
+    }
     return make_dataclass(
         "Settings", new_fields.values(), bases=(base,), namespace=namespace, kw_only=True
     )
@@ -135,7 +140,7 @@ def config_for(config_class: type, values: dict[str, object]) -> object:
     return config_class(**{n: values[n] for n in config_fields(config_class) if n in values})
 
 
-def values_of(config: object) -> dict[str, object]:
+def values_of(config: object) -> dict:
     return {name: getattr(config, name) for name in config_fields(type(config))}
 
 
@@ -174,6 +179,22 @@ def build_plugin(cfg: "Settings", vocab_size: int) -> nn.Module:
     if not torch.is_tensor(loss) or loss.ndim:
         raise UserError(f"model={cfg.model}: given targets, the loss must be a single number")
     return model.train()
+
+
+def without_weights(model: nn.Module) -> nn.Module | None:
+    """A copy of a model as it was built, that takes no memory until it is given weights."""
+    stand_ins = {id(p): nn.Parameter(p.to("meta"), requires_grad=False) for p in model.parameters()}
+    try:
+        return deepcopy(model, stand_ins)
+    except (TypeError, RuntimeError) as error:
+        note(f"checkpoints will have no probe, because the model cannot be copied: {error}")
+        return None
+
+
+def with_weights(skeleton: nn.Module, weights: dict[str, torch.Tensor]) -> nn.Module:
+    model = deepcopy(skeleton)
+    model.load_state_dict(weights, assign=True)
+    return model
 
 
 def count_parameters(model: nn.Module, cfg: "Settings") -> tuple[int, int]:

@@ -93,7 +93,7 @@ def names_of(cls: type) -> set[str]:
 def values_so_far(cls: type, files: list[ConfigFile], flags: Values) -> Values:
     """What the next config file can read."""
     asked = merge([file.values for file in files])
-    current = for_model(cls, asked | flags)
+    current: type = for_model(cls, asked | flags)
     defaults = asdict(cls()) | asdict(current())  # type: ignore[call-overload]
     return defaults | read_known(current, asked)
 

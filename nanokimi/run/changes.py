@@ -36,9 +36,7 @@ def rebuild(saved: Checkpoint, name: str) -> nn.Module:
         if isinstance(values[setting], list):  # JSON has no tuples
             values[setting] = convert(config_class, setting, values[setting])
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(
-            saved.settings["seed"]
-        )  # for buffers that are not saved
+        torch.default_generator.manual_seed(saved.settings["seed"])  # for unsaved buffers
         return models.build(name, values)
 
 

@@ -5,7 +5,6 @@ the precision nor the sharding of a run moves them.
 """
 
 import random
-from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
@@ -52,15 +51,3 @@ def logits_of(model: nn.Module, idx: Tensor) -> Tensor:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return model.eval()(idx)[0].float()
-
-
-def without_weights(model: nn.Module) -> nn.Module:
-    """A copy of a model as it was built, that takes no memory until it is given weights."""
-    stand_ins = {id(p): nn.Parameter(p.to("meta"), requires_grad=False) for p in model.parameters()}
-    return deepcopy(model, stand_ins)
-
-
-def with_weights(skeleton: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
-    model = deepcopy(skeleton)
-    model.load_state_dict(weights, assign=True)
-    return model

@@ -26,7 +26,7 @@ IN_THE_RUN = IN_THE_WEIGHTS | {
     "block_size", "embed_std", "seed", "optimizer", "optimizer_args", "momentum", "nesterov",
     "ns_steps", "ns_coefficients", "beta1", "beta2",
 }  # fmt: skip
-FOR_ONE_COMMAND = {"out_dir": "", "overwrite": False, "quiet": False, "accept_code_change": False}
+FOR_ONE_COMMAND: dict = dict(out_dir="", overwrite=False, quiet=False, accept_code_change=False)
 
 
 def inherited_settings(asked: dict) -> dict:
@@ -55,7 +55,7 @@ def inherited_settings(asked: dict) -> dict:
 
 
 def saved_settings(run: Path) -> dict:
-    """config.json has the settings of the last start, which may have ended before its first save."""
+    """config.json has the last start's, and that may have ended before its first save."""
     if not folder.is_a_run(run):
         raise UserError(f"there is no run to resume in {run}")
     checkpointed = checkpoint.find(run).settings if folder.steps(run) else {}

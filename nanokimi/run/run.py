@@ -136,7 +136,7 @@ class Run:
         if same_shape and self.world.skeleton:
             shapes = {name: list(value.shape) for name, value in weights.items()}
             changes.check_shapes(self.source, self.model, shapes)
-            model = probe.with_weights(self.world.skeleton, weights)
+            model = models.with_weights(self.world.skeleton, weights)
         else:
             model = changes.rebuild(self.source, models.name_in(cfg))
             changes.load_weights(self.source, model, weights)
@@ -295,7 +295,7 @@ class Run:
         """Run the saved weights. The step's own loss is from before its update, so cannot tell."""
         if self.world.skeleton is None:
             return {}
-        model = probe.with_weights(self.world.skeleton, weights)
+        model = models.with_weights(self.world.skeleton, weights)
         length = min(64, self.cfg.block_size)
         starts = np.linspace(0, len(self.data.train) - length - 1, 8).astype(np.int64)
         rows = torch.tensor(self.data.train[starts[:, None] + np.arange(length + 1)].astype(int))

@@ -12,6 +12,7 @@ from nanokimi._released.world import ReleasedMethods
 from nanokimi.backend import why_no_kernel
 from nanokimi.device import pick_device, pick_dtype
 from nanokimi.errors import UserError, note
+from nanokimi.models import without_weights
 from nanokimi.scale import blocks
 from nanokimi.scale.after_step import wrap_after_step
 from nanokimi.scale.holder import Holder
@@ -71,6 +72,7 @@ class World(Holder, ReleasedMethods):
         """Put the model on the device: all of it, or this rank's shard."""
         cfg = self.cfg
         self.model = model
+        self.skeleton = without_weights(model)  # a run tries the weights that it saves in this
         compile_blocks = cfg.compile
         if cfg.master_weights and self.dtype == torch.float32:
             blocks.compute_in_fp32(model)
