@@ -112,7 +112,7 @@ def as_type(kind: type, value: object) -> object:
     if kind is bool:
         return value is None or BOOLS[str(value).lower()]
     if kind is str:
-        if not isinstance(value, str | os.PathLike) or "\0" in os.fspath(value):
+        if not isinstance(value, str | os.PathLike):
             raise TypeError
         return os.fspath(value)
     if kind in (dict, list, tuple):

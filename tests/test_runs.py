@@ -24,7 +24,8 @@ from nanokimi.errors import Interrupted, UserError
 from nanokimi.export import ExportSettings, export
 from nanokimi.run import checkpoint, report
 from nanokimi.run.resume import inherited_settings
-from nanokimi.run.run import Run, stop_signals
+from nanokimi.run.run import Run
+from nanokimi.run.signals import stop_signals
 from train import Settings, train
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")

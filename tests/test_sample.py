@@ -49,7 +49,7 @@ def test_odd_requests_give_text_and_the_seed_decides_it(run, capsys, tmp_path):
 def test_sampling_stops_at_the_end_of_a_document(text, monkeypatch, capsys):
     tokenizer = load_dataset(str(text), "bpe", 270).tokenizer
     ids = [*tokenizer.encode("né"), tokenizer.eot, *tokenizer.encode("more")]
-    monkeypatch.setattr(Kimi, "generate", lambda *_: iter(ids))
+    monkeypatch.setattr(Kimi, "generate", lambda *_, use_cache=True: iter(ids))
     sample.write_sample(Kimi(ModelConfig(vocab_size=270)), tokenizer, SampleSettings())
     assert capsys.readouterr().out == "né\n"
 

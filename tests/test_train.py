@@ -126,7 +126,7 @@ def test_a_compiled_run_loads_without_compiling(tiny, monkeypatch):
 def test_short_steps_come_first_and_keep_the_number_of_tokens(tiny, monkeypatch):
     shapes, forward = [], Kimi.forward
 
-    def watched(model, x, y):
+    def watched(model, x, y=None):
         if model.training:
             shapes.append(tuple(x.shape))
         return forward(model, x, y)
@@ -226,7 +226,10 @@ def test_the_ranks_of_one_machine_must_fit_its_memory_together(tiny, monkeypatch
         (dict(block_size=50_000), "too short.*block_size=\\d+ or less"),
         (dict(n_embd=2**20), "GB.*batch_size"),
         (dict(batch_size=10**10), "GB.*batch_size"),
-        (dict(n_layer=10**9), "GB.*n_layer"),
+        (dict(n_layer=10**9), "n_layer must be at most 1,000"),
+        (dict(ns_steps=10**12), "ns_steps must be at most 100"),
+        (dict(init_from=""), "init_from is empty"),
+        (dict(model=""), "model must be k2, gpt2"),
         (dict(short_context_fraction=0.5, short_context_factor=5), "must divide .*=16; .*factor=4"),
         (dict(dropout=1.0), "dropout must be below 1"),
         (dict(batch_size=0), "batch_size must be above 0"),
