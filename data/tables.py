@@ -46,10 +46,15 @@ def find_header(head: str, path: Path, field: str, separators: str = SEPARATORS)
 
 
 def is_header(row: list[str], above: list[list[str]]) -> bool:
-    """A title is narrower than the header. Else this is a row of data that holds the name."""
+    """A title fills fewer cells than the header. Else this is data that holds the name."""
     if width(row) == 1 and above and width(above[-1]) == 0:
         return all(width(title) <= 1 for title in above)
-    return all(width(title) < width(row) for title in above)
+    return all(n_filled(title) < width(row) for title in above)
+
+
+def n_filled(row: list[str]) -> int:
+    """The first cell counts even if it is empty, as it is in the header that pandas writes."""
+    return sum(1 for cell in row[1:] if cell.strip()) + (width(row) > 0)
 
 
 def width(row: list[str]) -> int:

@@ -47,6 +47,7 @@ FORMS = {
     "tabs.tsv": table(delimiter="\t"),
     "excel.txt": table(delimiter="\t").encode("utf-16"),
     "title.csv": "Text,,\r\nSaved by,me,\r\n,,\r\n" + table() + ",,\r\n\r\n",
+    "two headers.csv": "Post,,Votes\n" + table(),
     "empty rows.csv": table().replace("\r\n", "\r\r\n"),
     "one column.csv": table(columns=["Text"], delimiter=";"),
     "one column and a title.csv": "My sayings\n\n" + table(columns=["Text"]),
