@@ -127,15 +127,29 @@ def all_tokens(
 def tokenize(corpus: Corpus | ReleasedCorpus, tokenizer: Tokenizer) -> Dataset:
     key = (CACHE_VERSION, corpus.identity, tokenizer.to_dict())
     folder, checksums = cached("tokens", key, lambda entry: write_tokens(entry, corpus, tokenizer))
-    counted = folder / "n_documents.txt"  # version 0.1 did not write it
     return Dataset(
         train=np.memmap(folder / "train.bin", id_type(tokenizer), "r"),
         val=np.memmap(folder / "val.bin", id_type(tokenizer), "r"),
         tokenizer=tokenizer,
         fingerprint=fingerprint(checksums["train.bin"], checksums["val.bin"]),
         n_files=corpus.n_files,
-        n_documents=int(counted.read_text()) if counted.exists() else 0,
+        n_documents=count_documents(folder, tokenizer),
     )
+
+
+def count_documents(folder: Path, tokenizer: Tokenizer) -> int:
+    counted = folder / "n_documents.txt"
+    if counted.exists():
+        return int(counted.read_text())
+    # Version 0.1 kept no count, but its separators give one.
+    if tokenizer.eot is None:
+        return 0
+    n_separators = 0
+    for name in SPLITS:
+        for block in blocks(folder / name):
+            ids = np.frombuffer(block, id_type(tokenizer))
+            n_separators += int(np.count_nonzero(ids == tokenizer.eot))
+    return n_separators + 1
 
 
 def id_type(tokenizer: Tokenizer) -> str:

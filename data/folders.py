@@ -1,10 +1,11 @@
 """Which files a dataset has. What nanokimi wrote is never one, or `--dataset=.` would grow."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+
+from nanokimi.files import read_json
 
 from .cache import CACHE_KINDS, cache_folder
 
@@ -16,7 +17,7 @@ SIGNATURES = {
 }
 # ...and what nanokimi puts there.
 CONTENTS = {
-    "run": {"config.json", "metrics.jsonl", "loss.png", "checkpoints", "code"},
+    "run": {"config.json", "metrics.jsonl", "loss.png", "checkpoints"},
     "comparison": {"results.json", "report.md", "compare.png", "runs"},
     "export": {"config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"},
 }
@@ -35,7 +36,9 @@ def walk(path: Path, leave_out: tuple[str, ...] = tuple(SIGNATURES)) -> Iterator
         for child in sorted(path.iterdir(), key=os.fsencode):
             if child.name.startswith(".") or child.name in ours:
                 continue
-            if child.is_dir() and (child.is_symlink() or kinds_of_output(child, leave_out)):
+            if child.is_symlink() and child.is_dir():
+                continue
+            if child.is_dir() and (kinds_of_output(child, leave_out) or is_code_of_a_run(child)):
                 continue
             yield from walk(child, leave_out)
 
@@ -48,11 +51,15 @@ def kinds_of_output(folder: Path, kinds: tuple[str, ...]) -> list[str]:
 def has_signature(folder: Path, kind: str) -> bool:
     name, keys = SIGNATURES[kind]
     path = folder / name
-    with suppress(OSError, ValueError, RecursionError):
+    with suppress(OSError, ValueError):
         if path.is_file() and path.stat().st_size < MAX_SIGNATURE_BYTES:
-            content = json.loads(path.read_bytes())
-            return isinstance(content, dict) and keys <= content.keys()
+            return keys <= read_json(path).keys()
     return False
+
+
+def is_code_of_a_run(folder: Path) -> bool:
+    """Told by its list of files, since the user may have a folder called code too."""
+    return folder.name.startswith("code") and (folder / ".files.json").is_file()
 
 
 def is_in_the_cache(folder: Path) -> bool:

@@ -417,16 +417,19 @@ def test_a_dataset_does_not_grow_by_what_nanokimi_writes_in_it(tiny, text, monke
     from train import train
 
     monkeypatch.chdir(text.parent)  # which holds the cache too
-    expected = load_dataset(str(text)).fingerprint
+    Path("code").mkdir()
+    Path("code/mine.py").write_text("print('not the copy that a run keeps')")
+    before = load_dataset(".")
+    assert before.n_files == 2
     train(tiny(dataset=".", out_dir=out_dir, max_iters=2))
     export(ExportSettings(out_dir=out_dir, to="exported"))
     Path("compared").mkdir()
     Path("compared/results.json").write_text('{"arguments": [], "metric": "val_loss", "arms": []}')
     Path("compared/report.md").write_text("# Comparison")
-    assert load_dataset(".").fingerprint == expected
+    assert load_dataset(".").fingerprint == before.fingerprint
     Path("project").mkdir()
     Path("project/config.json").write_text("[" * 100_000)  # someone else's
-    assert load_dataset(".").n_files == 2
+    assert load_dataset(".").n_files == 3
 
 
 def fingerprint_of_bytes(*documents: str) -> str:
@@ -484,9 +487,17 @@ def test_tokens_that_the_release_prepared_are_still_found(write, monkeypatch):
         Path(write(json_lines("é"), "folder/b.jsonl")),
     ]
     released = module.ReleasedCorpus("folder", paths, "auto", "text")
+    write_tokens = module.write_tokens
+
+    def write_without_count(folder, *args):
+        write_tokens(folder, *args)
+        (folder / "n_documents.txt").unlink()
+
+    monkeypatch.setattr(module, "write_tokens", write_without_count)
     expected = module.tokenize(released, byte_tokenizer()).fingerprint
     monkeypatch.setattr(Corpus, "read", Mock(side_effect=AssertionError("prepared again")))
-    assert load_dataset(str(paths[0].parent)).fingerprint == expected
+    data = load_dataset(str(paths[0].parent))
+    assert (data.fingerprint, data.n_documents) == (expected, 2)
 
 
 def test_the_released_helpers_still_work(write):
