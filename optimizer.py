@@ -3,20 +3,22 @@
 A gradient G = U S V^T is dominated by a few directions. Muon steps along U V^T instead, which
 moves every direction equally, and gets there without an SVD, by a few matrix products.
 From Keller Jordan's Muon, with the decay and scaling of Moonlight (arXiv 2502.16982).
-This file stands alone: it needs torch, and nanokimi only for the Triton kernel.
+This file stands alone: it needs torch, and nanokimi only for the Triton kernels.
 """
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-Group = dict[str, Any]
-State = dict[str, Any]
-Product = Callable[..., Tensor]
-Triples = list[tuple[float, float, float]]
+Group = dict[str, Any]  # one of an optimizer's param_groups
+State = dict[str, Any]  # what an optimizer keeps for one parameter
+Product = Callable[..., Tensor]  # symmetric_product, or the kernel that stands in for it
+Triples = list[tuple[float, float, float]]  # (a, b, c) for each step
 
 JORDAN = (3.4445, -4.7750, 2.0315)  # (a, b, c), chosen to lift small singular values fast
 SCALINGS: dict[str, Callable[[int, int], float]] = {
@@ -39,7 +41,29 @@ def symmetric_product(
     A: Tensor, B: Tensor, alpha: float = 1.0, addend: Tensor | None = None, beta: float = 1.0
 ) -> Tensor:
     """alpha A B + beta addend, known to be symmetric. The kernel computes only half of it."""
-    return A @ B if addend is None else torch.baddbmm(addend, A, B, alpha=alpha, beta=beta)
+    if addend is None:
+        return torch.bmm(A, B)
+    return torch.baddbmm(addend, A, B, alpha=alpha, beta=beta)
+
+
+def _normalize_and_iterate(
+    G: Tensor, triples: Triples, eps: float, dtype: torch.dtype, backend: str = "torch"
+) -> Tensor:
+    """Newton-Schulz on a stack, (matrices, rows, cols) in and out."""
+    X = normalize(G, eps, dtype)  # G / |G|, so that no singular value is above 1
+    tall = X.size(1) > X.size(2)
+    if tall:
+        X = X.mT  # so that X X^T is the smaller square
+
+    # The Gram form, further down, is less work on a wide matrix. bf16 is too coarse for it.
+    wide = X.size(2) > 1.5 * X.size(1)
+    iterate = gram_iteration if wide and dtype != torch.bfloat16 else plain_iteration
+    product = pick_product(backend, X, trial=lambda candidate: iterate(X, triples, candidate))
+    X = iterate(X, triples, product)
+
+    if tall:
+        X = X.mT
+    return X.contiguous().to(G.dtype)
 
 
 def newton_schulz(
@@ -48,28 +72,25 @@ def newton_schulz(
     eps: float = 1e-30,
     backend: str = "auto",
     coefficients: str = "jordan",
+    dtype: str = "auto",
 ) -> Tensor:
     """Push the singular values of each (rows, cols) matrix in G towards 1."""
-    require(G.ndim >= 2, f"newton_schulz takes (..., rows, cols), not {tuple(G.shape)}")
-    check_iteration(steps, backend, coefficients)
-    X = normalize(G.detach().reshape(-1, *G.shape[-2:]), eps)  # G / |G|, so all are at most 1
-    tall = X.size(1) > X.size(2)
-    X = X.mT if tall else X  # so that X X^T is the smaller square
-
+    _check_matrices(G, eps)
+    check_iteration(steps, backend, coefficients, dtype)
+    if G.numel() == 0:
+        return torch.empty_like(G)
+    stack = G.detach().reshape(-1, *G.shape[-2:])
     table = COEFFICIENTS[coefficients]  # by default, JORDAN at every step
     triples = [table[min(i, len(table) - 1)] for i in range(steps)]
-    # Two faster ways to the same result, both further down: the Gram form, and the kernel.
-    iterate = gram_iteration if X.size(2) > 1.5 * X.size(1) else plain_iteration
-    with torch.autocast(X.device.type, enabled=False):
-        product = pick_product(backend, X, trial=lambda p: iterate(X, triples, p))
-        X = iterate(X, triples, product)
-    return G.new_empty(G.shape).copy_((X.mT if tall else X).view(G.shape))
+    precision = _pick_dtype(dtype, G)
 
-
-def muon_directions(grads: list, momenta: list, beta: float, nesterov: bool) -> list[Tensor]:
-    """What gets orthogonalised. A torch._foreach_ call loops over its lists in one GPU launch."""
-    torch._foreach_lerp_(momenta, grads, 1 - beta)  # M = beta M + (1 - beta) G
-    return list(torch._foreach_lerp(grads, momenta, beta)) if nesterov else momenta
+    kernels = _kernels(backend, G)  # None on a CPU
+    with torch.autocast("cpu" if G.is_meta else G.device.type, enabled=False):
+        if kernels is None:
+            X = _normalize_and_iterate(stack, triples, eps, precision)
+        else:
+            X = kernels.run(backend, _normalize_and_iterate, stack, triples, eps, precision)
+    return X.view(G.shape)
 
 
 class Muon(torch.optim.Optimizer):
@@ -81,7 +102,7 @@ class Muon(torch.optim.Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Iterable[Tensor] | Iterable[Group],
         lr: float = 1e-3,
         *,
         momentum: float = 0.95,
@@ -92,26 +113,35 @@ class Muon(torch.optim.Optimizer):
         backend: str = "auto",
         ns_coefficients: str = "jordan",
         scaling: str = "adamw",
+        ns_dtype: str = "auto",
     ) -> None:
-        defaults: Group = dict(lr=lr, momentum=momentum, weight_decay=weight_decay)
-        defaults |= dict(nesterov=nesterov, ns_steps=ns_steps, ns_coefficients=ns_coefficients)
-        defaults |= dict(eps=eps, backend=backend, scaling=scaling, use_muon=True, flatten=False)
+        defaults = dict(
+            lr=lr,
+            momentum=momentum,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            ns_steps=ns_steps,
+            ns_coefficients=ns_coefficients,
+            ns_dtype=ns_dtype,
+            eps=eps,
+            backend=backend,
+            scaling=scaling,
+            use_muon=True,
+            flatten=False,
+        )
         super().__init__(params, defaults)
-
-    def add_param_group(self, param_group: Group) -> None:
-        if not param_group.get("use_muon", True):
-            param_group = {"betas": (0.9, 0.95), "eps": 1e-8, **param_group}
-        super().add_param_group(param_group)
-        check_group(self.param_groups[-1])
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
+        _follow_scheduler(self)
         for group in self.param_groups:
             update = self.muon_update if group["use_muon"] else self.adamw_update
             for params in batches(group):
-                update(group, params, [p.grad for p in params], [self.state[p] for p in params])
+                grads: list = [p.grad for p in params]
+                states = [self.state[p] for p in params]
+                update(group, params, grads, states)
         return loss
 
     def muon_update(
@@ -138,7 +168,12 @@ class Muon(torch.optim.Optimizer):
     def orthogonalize(self, stack: Tensor, group: Group) -> Tensor:
         """Stage 2, on whole matrices: U S V^T becomes U V^T. (matrices, rows, cols) in and out."""
         return newton_schulz(
-            stack, group["ns_steps"], group["eps"], group["backend"], group["ns_coefficients"]
+            stack,
+            steps=group["ns_steps"],
+            eps=group["eps"],
+            backend=group["backend"],
+            coefficients=group["ns_coefficients"],
+            dtype=group["ns_dtype"],
         )
 
     def apply_update(
@@ -150,21 +185,48 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_mul_(params, 1 - lr * group["weight_decay"])
         torch._foreach_add_(params, updates, alpha=-lr * scale)
 
-    def adamw_update(self, group: Group, params: list, grads: list, states: list[dict]) -> None:
-        (beta1, beta2), lr = group["betas"], float(group["lr"])
+    def adamw_update(
+        self, group: Group, params: list[Tensor], grads: list[Tensor], states: list[State]
+    ) -> None:
+        """One step of AdamW, for the embeddings, the head and the vectors."""
+        lr = float(group["lr"])
+        beta1, beta2 = group["betas"]
         for state in states:
             state["step"] = state.get("step", 0) + 1
-        means, squares = moments(states, "exp_avg", params), moments(states, "exp_avg_sq", params)
+
+        # Moving averages of the gradient and of its square.
+        means = moments(states, "exp_avg", params)
+        squares = moments(states, "exp_avg_sq", params)
         torch._foreach_lerp_(means, grads, 1 - beta1)
         torch._foreach_mul_(squares, beta2)
         torch._foreach_addcmul_(squares, grads, grads, 1 - beta2)
+
         # Both averages start at zero; dividing by 1 - beta^step undoes that.
+        rates = [-lr / (1 - beta1 ** state["step"]) for state in states]
         rms = torch._foreach_div(squares, [1 - beta2 ** state["step"] for state in states])
         torch._foreach_sqrt_(rms)
         torch._foreach_add_(rms, group["eps"])
+
         torch._foreach_mul_(params, 1 - lr * group["weight_decay"])
-        rates = [-lr / (1 - beta1 ** state["step"]) for state in states]
-        torch._foreach_addcdiv_(params, means, rms, rates)
+        torch._foreach_addcdiv_(params, means, rms, rates)  # W += rate * mean / rms
+
+    def add_param_group(self, param_group: Group) -> None:
+        if not param_group.get("use_muon", True):
+            _warn_of_muon_settings(param_group)
+            param_group = {"betas": (0.9, 0.95), "eps": 1e-8, **param_group}
+        elif "betas" in param_group and "scaling" not in param_group and type(self) is Muon:
+            _warn("betas has no effect on Muon: set momentum, or use_muon=False")
+        super().add_param_group(param_group)
+        check_group(self.param_groups[-1])
+        _expose_betas(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Loading replaces the groups, with ones that an earlier version may have saved."""
+        super().__setstate__(state)
+        self.defaults.setdefault("ns_dtype", "auto")
+        for group in self.param_groups:
+            group.setdefault("ns_dtype", self.defaults["ns_dtype"])
+        _expose_betas(self)
 
 
 def split_parameters(
@@ -179,28 +241,27 @@ def split_parameters(
 
     Muon gets the hidden matrices, routers and experts among them. AdamW gets the vectors, which
     are not decayed, and the embeddings and heads, whose rows belong to single tokens or classes.
-    The keywords are parts of names; include and exclude are parameters to keep to or leave out.
+    The keywords are parts of names, and any module may list its own in attributes that are called
+    the same. include and exclude are parameters to keep to or leave out.
     """
-    not_hidden = outer_parameters(model)
-    filters = {p for m in model.modules() if hasattr(m, "kernel_size") for p in m.parameters()}
-    include, exclude = set(model.parameters() if include is None else include), set(exclude)
-    require(all(map(torch.is_tensor, include | exclude)), "give parameters, not their names")
-    adamw_words, no_decay_words = lowered(adamw_keywords), lowered(no_decay_keywords)
+    for_adamw = outer_parameters(model) | _named_by(model, "adamw_keywords", adamw_keywords)
+    no_decay = _named_by(model, "no_decay_keywords", no_decay_keywords)
+    filters = _parameters_of(filter(_is_convolution, model.modules()))
 
     groups: dict[tuple[bool, ...], Group] = {}
-    for name, p in model.named_parameters():
-        if p.requires_grad and p in include and p not in exclude:
-            vector = p.ndim < 2 or p.numel() == max(p.shape)
-            muon = not (vector or p in not_hidden or any(w in name.lower() for w in adamw_words))
-            decay = not (vector or any(w in name.lower() for w in no_decay_words))
-            flatten = muon and p in filters
-            new = dict(params=[], param_names=[], use_muon=muon, flatten=flatten)
-            group = groups.setdefault((muon, decay, flatten), new)
-            group["params"].append(p)
-            group["param_names"].append(name)
-            if not decay:
-                group["weight_decay"] = 0.0
-    return sorted(groups.values(), key=lambda group: not group["use_muon"])
+    for name, p in _trainable(model, include, exclude):
+        vector = p.ndim < 2 or p.numel() == max(p.shape)
+        use_muon = not vector and p not in for_adamw
+        decay = not vector and p not in no_decay
+        flatten = use_muon and p in filters
+        empty = dict(params=[], param_names=[], use_muon=use_muon, flatten=flatten)
+        group = groups.setdefault((use_muon, decay, flatten), empty)
+        group["params"].append(p)
+        group["param_names"].append(name)
+        if not decay:
+            group["weight_decay"] = 0.0
+    _warn_of_depthwise_filters(model, groups.values())
+    return sorted(groups.values(), key=lambda group: not group["use_muon"])  # Muon's first
 
 
 def create_optimizer(
@@ -220,14 +281,20 @@ def create_optimizer(
     """
     require(optimizer in ("muon", "adamw"), f"optimizer must be muon or adamw, not {optimizer!r}")
     require("lr" not in muon_args, "create_optimizer calls it learning_rate, not lr")
-    require(optimizer == "muon" or "eps" not in muon_args, "eps is Muon's; AdamW's is adamw_eps")
+    if optimizer == "adamw":
+        require("eps" not in muon_args, "eps is Muon's; AdamW's is adamw_eps")
+        _warn_of_muon_settings(muon_args)
     groups = split_parameters(model) if isinstance(model, nn.Module) else list(model)
     require(all(isinstance(g, dict) for g in groups), "give a model or groups, not parameters")
-    groups = [dict(group) for group in groups]
+    if adamw_learning_rate is not None and all(g.get("use_muon", True) for g in groups):
+        _warn("adamw_learning_rate has no effect: no group has use_muon=False")
+
+    groups = [dict(group) for group in groups]  # the caller's stay as they are
     for group in groups:
-        if not group.get("use_muon", True) and adamw_learning_rate is not None:
+        hidden = group.get("use_muon", True)
+        if not hidden and adamw_learning_rate is not None:
             group.setdefault("lr", adamw_learning_rate)
-        group["use_muon"] = group.get("use_muon", True) and optimizer == "muon"
+        group["use_muon"] = hidden and optimizer == "muon"
         if not group["use_muon"]:
             group.setdefault("betas", betas)
             group.setdefault("eps", adamw_eps)
@@ -235,6 +302,8 @@ def create_optimizer(
 
 
 # That is the whole method. The rest makes it faster, keeps its books, or checks arguments.
+
+# ---- Newton-Schulz: coefficients, precision, and faster ways to the same result ----
 
 # The (a, b, c) of each step. The last triple repeats.
 COEFFICIENTS: dict[str, Triples] = {
@@ -253,15 +322,16 @@ COEFFICIENTS: dict[str, Triples] = {
 }
 
 
-def normalize(G: Tensor, eps: float) -> Tensor:
+def normalize(G: Tensor, eps: float, dtype: torch.dtype | None = None) -> Tensor:
     """Divide each matrix by its Frobenius norm, which no singular value can exceed."""
     X = G.to(torch.promote_types(G.dtype, torch.float32))
+    # Divide by the largest entry first, so that the norm's squares neither overflow nor vanish.
     peak = torch.maximum(X.amax((1, 2), keepdim=True), -X.amin((1, 2), keepdim=True))
-    X = X / peak.clamp(min=eps)  # first, so that the norm's squares neither overflow nor vanish
+    X = X / peak.clamp(min=max(eps, torch.finfo(X.dtype).tiny))
     norm = torch.linalg.matrix_norm(X, keepdim=True).clamp(min=1)
-    # From here on nothing is far above 1, where fp16 is 8 times as fine as bf16.
-    half = X.is_cuda and X.dtype == torch.float32
-    return torch.div(X, norm, out=torch.empty_like(X, dtype=torch.float16) if half else X)
+    dtype = dtype or _pick_dtype("auto", G)
+    out = X if dtype == X.dtype else torch.empty_like(X, dtype=dtype)
+    return torch.div(X, norm, out=out)
 
 
 def gram_iteration(X: Tensor, triples: Triples, product: Product) -> Tensor:
@@ -270,34 +340,65 @@ def gram_iteration(X: Tensor, triples: Triples, product: Product) -> Tensor:
     Q gathers the steps' factors, and meets X only at the end. Rounding makes R slightly
     indefinite and every step magnifies that, so it is rebuilt after two steps, then every three.
     """
-    for leg in [triples[:2]] + [triples[i : i + 3] for i in range(2, len(triples), 3)]:
+    segments = [triples[:2]]
+    segments += [triples[i : i + 3] for i in range(2, len(triples), 3)]
+    for segment in segments:
         R = product(X, X.mT)
-        for i, (a, b, c) in enumerate(leg):
+        for i, (a, b, c) in enumerate(segment):
             Z = product(R, R, alpha=c, addend=R, beta=b)  # this step's factor is Z + a I
             if i == 0:
                 Q = Z.clone()
                 Q.diagonal(dim1=1, dim2=2).add_(a)
             else:
-                Q = product(Q, Z, addend=Q, beta=a)
-            if i < len(leg) - 1:
+                Q = product(Q, Z, addend=Q, beta=a)  # Q (Z + a I)
+            if i < len(segment) - 1:
                 RZ = product(R, Z, addend=R, beta=a)
-                R = product(Z, RZ, addend=RZ, beta=a)
-        X = Q @ X
+                R = product(Z, RZ, addend=RZ, beta=a)  # (Z + a I) R (Z + a I)
+        X = torch.bmm(Q, X)
     return X
 
 
-def pick_product(backend: str, X: Tensor, trial: Callable[[Product], Tensor]) -> Product:
+def _pick_dtype(name: str, G: Tensor) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if G.dtype == torch.float64:
+        return torch.float64
+    # Once normalised, nothing is far above 1, where fp16 is 8 times as fine as bf16.
+    return torch.float16 if G.is_cuda and _has_tensor_cores(G.device) else torch.float32
+
+
+def _has_tensor_cores(device: torch.device) -> bool:
+    """Before Ampere only the name tells: a GTX 1660 has an RTX 2060's capability, and none."""
+    if torch.cuda.get_device_capability(device) >= (8, 0):
+        return True
+    name = torch.cuda.get_device_name(device)
+    return any(model in name for model in ("RTX", "V100", "TITAN V", "Tesla T4"))
+
+
+def _kernels(backend: str, X: Tensor) -> ModuleType | None:
+    """The module that chooses between the Triton kernels and torch, if there is a choice."""
     if backend == "torch" or (backend == "auto" and not X.is_cuda):
-        return symmetric_product
+        return None
     try:
-        from nanokimi.backend import choose
+        import nanokimi.backend
     except ImportError:  # this file was copied alone
         require(backend == "auto", "backend='triton' needs the nanokimi package")
+        return None
+    return nanokimi.backend
+
+
+def pick_product(backend: str, X: Tensor, trial: Callable[[Product], Tensor]) -> Product:
+    kernels = _kernels(backend, X)
+    if kernels is None:
         return symmetric_product
-    return choose(backend, X, trial, symmetric_product)
+    return kernels.choose(backend, X, trial, symmetric_product)
 
 
-def moments(states: list[dict], name: str, params: list[Tensor]) -> list[Tensor]:
+# ---- The optimizer's bookkeeping ----
+
+
+def moments(states: list[State], name: str, params: list[Tensor]) -> list[Tensor]:
+    """Each parameter's moving average of this name, which starts at zero."""
     for state, p in zip(states, params):
         if name not in state:
             state[name] = torch.zeros_like(p)
@@ -305,11 +406,13 @@ def moments(states: list[dict], name: str, params: list[Tensor]) -> list[Tensor]
 
 
 def matrix_shape(p: Tensor, group: Group) -> tuple[int, int]:
-    stacked = p.ndim == 3 and not group["flatten"]
-    return (p.size(1), p.size(2)) if stacked else (p.size(0), p.shape[1:].numel())
+    if p.ndim == 3 and not group["flatten"]:  # a stack
+        return p.size(1), p.size(2)
+    return p.size(0), p.shape[1:].numel()
 
 
 def unstack(stack: Tensor, params: list[Tensor]) -> list[Tensor]:
+    """Views of the stack, one in the shape of each parameter."""
     pieces = stack.flatten().split([p.numel() for p in params])
     return [piece.view_as(p) for piece, p in zip(pieces, params)]
 
@@ -318,58 +421,206 @@ def batches(group: Group) -> Iterator[list[Tensor]]:
     """Parameters that can be updated together, few enough at a time to bound the scratch memory."""
     alike = defaultdict(list)
     for p in group["params"]:
-        if p.grad is not None and p.numel():
-            require(not p.grad.is_sparse, "sparse gradients are not supported")
-            fits = group["use_muon"] or p.dtype != torch.float16
-            require(fits, "AdamW underflows in fp16: use MasterWeights")
-            alike[p.device, p.dtype, group["use_muon"] and matrix_shape(p, group)].append(p)
+        if p.grad is not None and p.numel() > 0:
+            _check_gradient(p.grad, group)
+            shape = matrix_shape(p, group) if group["use_muon"] else None
+            alike[p.device, p.dtype, shape].append(p)
+
     for params in alike.values():
-        room = 2**25 if params[0].is_cuda else 2**20  # elements: fill a GPU, fit a CPU's cache
-        batch, size = list[Tensor](), 0
+        capacity = 2**20 if params[0].is_cpu else 2**25  # elements: fit a cache, or fill a GPU
+        batch: list[Tensor] = []
+        size = 0
         for p in params:
-            if batch and size + p.numel() > room:
+            if batch and size + p.numel() > capacity:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
             batch.append(p)
             size += p.numel()
         yield batch
 
 
+def muon_directions(grads: list, momenta: list, beta: float, nesterov: bool) -> list[Tensor]:
+    """Muon.direction, for a caller that keeps the momenta itself."""
+    muon = Muon([{"params": []}], momentum=beta, nesterov=nesterov)
+    states = [{"momentum": momentum} for momentum in momenta]
+    return muon.direction(muon.param_groups[0], momenta, grads, states)
+
+
+def _expose_betas(optimizer: Muon) -> None:
+    """OneCycleLR and CyclicLR cycle one key in all groups: betas[0] if the defaults have betas,
+    and otherwise momentum. To reach AdamW it must be betas, so Muon's groups need that key too."""
+    if not all(group["use_muon"] for group in optimizer.param_groups):
+        optimizer.defaults.setdefault("betas", (0.9, 0.95))
+        for group in optimizer.param_groups:
+            group.setdefault("betas", (group["momentum"], 0.95))
+
+
+def _follow_scheduler(optimizer: Muon) -> None:
+    """When one of those schedulers has moved betas[0], that is Muon's momentum."""
+    for group in optimizer.param_groups:
+        cycled = "betas" in optimizer.defaults and "max_momentum" in group  # they add this key
+        if cycled and group["betas"][0] != group.get("cycled_momentum"):
+            group["cycled_momentum"] = group["betas"][0]
+            group["momentum"] = group["betas"][0]
+
+
+# ---- Which parameter is which, in anyone's model ----
+
+
 def outer_parameters(model: nn.Module) -> set[Tensor]:
-    """Those of the embeddings, the norms and the head, in anyone's model."""
-    tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-    norms = [m for m in model.modules() if isinstance(m, nn.LayerNorm | nn.RMSNorm)]
-    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
-    names = {"head", "lm_head", "classifier", "score"}
-    heads = [m for name, m in linears.items() if names & set(name.split("."))]
-    if linears and not heads:  # then it is the last linear layer, unless that lies inside a block
-        name, last = list(linears.items())[-1]
-        heads = [] if any(part.isdigit() for part in name.split(".")[:-1]) else [last]
-    bare = {p for name, p in model.named_parameters() if "embed" in name.rpartition(".")[2]}
-    return bare | {p for m in tables + norms + heads for p in m.parameters()}
+    """Those of the embeddings, the norms and the head."""
+    kinds = nn.Embedding | nn.EmbeddingBag | nn.LayerNorm | nn.RMSNorm
+    found = _parameters_of(module for module in model.modules() if isinstance(module, kinds))
+    for name, p in model.named_parameters():
+        if "embed" in name.rpartition(".")[2]:  # a bare table, such as a ViT's pos_embed
+            found.add(p)
+    return found | _head_parameters(model)
+
+
+def _head_parameters(model: nn.Module) -> set[Tensor]:
+    head_names = {"head", "lm_head", "classifier", "score"}
+    named = set()
+    for name, p in model.named_parameters(remove_duplicate=False):  # a tied head counts
+        modules = name.split(".")[:-1]
+        if p.ndim >= 2 and (name in head_names or head_names.intersection(modules)):
+            named.add(p)
+    if named:
+        return named
+
+    # Otherwise it is the last layer, or the last linear one, unless that is in a numbered block.
+    layers = [(name, module) for name, module in model.named_modules() if _mixes_channels(module)]
+    linears = [(name, module) for name, module in layers if isinstance(module, nn.Linear)]
+    for name, module in layers[-1:] + linears[-1:]:
+        if not any(part.isdigit() for part in name.split(".")[:-1]):
+            return set(module.parameters())
+    return set()
+
+
+def _is_convolution(module: nn.Module) -> bool:
+    return hasattr(module, "kernel_size")
+
+
+def _is_depthwise(module: nn.Module) -> bool:
+    groups = getattr(module, "groups", 1)
+    return _is_convolution(module) and groups != 1 and groups == getattr(module, "in_channels", 0)
+
+
+def _mixes_channels(module: nn.Module) -> bool:
+    convolution = isinstance(module, nn.modules.conv._ConvNd)
+    return isinstance(module, nn.Linear) or (convolution and not _is_depthwise(module))
+
+
+def _parameters_of(modules: Iterable[nn.Module]) -> set[Tensor]:
+    return {p for module in modules for p in module.parameters()}
+
+
+def _named_by(model: nn.Module, argument: str, keywords: Iterable[str]) -> set[Tensor]:
+    """The parameters that the caller's keywords name, or a module's attribute of that name."""
+    searches = [(model, keywords)]
+    searches += [(module, getattr(module, argument, ())) for module in model.modules()]
+    found: set[Tensor] = set()
+    for module, words in searches:
+        for word in lowered(words):
+            matches = {p for name, p in module.named_parameters() if word in name.lower()}
+            if not word:
+                _warn(f"{argument} holds an empty keyword, which matches every parameter")
+            elif not matches:
+                _warn(f"{argument}: {word!r} is in no parameter's name")
+            found |= matches
+    return found
 
 
 def lowered(words: Iterable[str]) -> list[str]:
-    return [word.lower() for word in ([words] if isinstance(words, str) else words)]
+    if isinstance(words, str):
+        return [words.lower()]
+    return [word.lower() for word in words]
+
+
+def _trainable(
+    model: nn.Module, include: Iterable[Tensor] | None, exclude: Iterable[Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    everything: set[Tensor] = set(model.parameters())
+    include = everything if include is None else set(include)
+    exclude = set(exclude)
+    require(all(map(torch.is_tensor, include | exclude)), "give parameters, not their names")
+    if not include | exclude <= everything:
+        _warn("include or exclude holds tensors that are not the model's parameters")
+    for name, p in model.named_parameters():
+        if p.requires_grad and p in include and p not in exclude:
+            if nn.parameter.is_lazy(p):
+                _warn(f"{name} has no shape yet, so it gets AdamW: run the model once first")
+            yield name, p
+
+
+# ---- Checks: an argument takes effect, or gets a message ----
 
 
 def check_group(group: Group) -> None:
     for name in ("lr", "weight_decay"):
         require(0 <= group[name] < torch.inf, f"{name} must be 0 or more, not {group[name]}")
-    require(len(group.get("betas", (0, 0))) == 2, "betas must be two numbers")
-    for beta in (group["momentum"], *group.get("betas", ())):
+    betas = group.get("betas", (0, 0))
+    require(len(betas) == 2, "betas must be two numbers")
+    for beta in (group["momentum"], *betas):
         require(0 <= beta < 1, f"momentum and betas must be in [0, 1), not {beta}")
-    require(group["eps"] > 0, f"eps must be above 0, not {group['eps']}")
+    for name in ("nesterov", "use_muon", "flatten"):  # "false" would count as true
+        require(not isinstance(group[name], str), f"{name} must be True or False, not text")
+    require(0 < group["eps"] < torch.inf, f"eps must be above 0, not {group['eps']}")
     require(group["scaling"] in SCALINGS, f"scaling must be one of {list(SCALINGS)}")
-    check_iteration(group["ns_steps"], group["backend"], group["ns_coefficients"])
-    matrices = all(p.ndim >= 2 for p in group["params"]) or not group["use_muon"]
-    require(matrices, "Muon takes matrices: put vectors in a group with use_muon=False")
+    dtype = group.get("ns_dtype", "auto")
+    check_iteration(group["ns_steps"], group["backend"], group["ns_coefficients"], dtype)
+    if group["use_muon"]:
+        matrices = all(p.ndim >= 2 for p in group["params"])
+        require(matrices, "Muon takes matrices: put vectors in a group with use_muon=False")
 
 
-def check_iteration(steps: int, backend: str, coefficients: str) -> None:
-    require(isinstance(steps, int) and steps >= 1, f"ns_steps must be 1 or more, not {steps}")
+def check_iteration(steps: int, backend: str, coefficients: str, dtype: str = "auto") -> None:
+    in_range = isinstance(steps, int) and 1 <= steps <= 1000
+    require(in_range, f"ns_steps must be from 1 to 1000, not {steps}")
     require(backend in ("auto", "torch", "triton"), "backend must be auto, torch or triton")
     require(coefficients in COEFFICIENTS, f"ns_coefficients must be one of {list(COEFFICIENTS)}")
+    dtypes = ["auto", "float32", "bfloat16", "float16"]
+    require(dtype in dtypes, f"ns_dtype must be one of {dtypes}, not {dtype!r}")
+
+
+def _check_matrices(G: Tensor, eps: float) -> None:
+    require(G.ndim >= 2, f"newton_schulz takes (..., rows, cols), not {tuple(G.shape)}")
+    require(G.is_floating_point(), f"newton_schulz takes real floating point, not {G.dtype}")
+    require(G.layout == torch.strided, "newton_schulz takes dense matrices: call .to_dense()")
+    require(0 <= eps < torch.inf, f"eps must be 0 or more, not {eps}")
+
+
+def _check_gradient(grad: Tensor, group: Group) -> None:
+    if grad.layout != torch.strided:
+        raise ValueError("sparse gradients are not supported: use sparse=False, or SparseAdam")
+    if grad.is_complex():
+        raise ValueError("complex parameters are not supported: give them to torch.optim.AdamW")
+    if grad.dtype == torch.float16 and not group["use_muon"]:
+        raise ValueError("AdamW underflows in fp16: use MasterWeights")
+
+
+def _warn_of_muon_settings(given: dict[str, Any]) -> None:
+    """For settings that are on their way to AdamW."""
+    usual = {"momentum", "nesterov", "ns_steps", "ns_coefficients", "backend"}
+    if usual <= given.keys():  # a whole configuration, which serves either optimizer
+        return
+    for name in sorted(given.keys() & (usual | {"ns_dtype", "scaling"})):
+        _warn(f"{name} is Muon's and has no effect on AdamW, which takes betas and eps")
+
+
+def _warn_of_depthwise_filters(model: nn.Module, groups: Iterable[Group]) -> None:
+    depthwise = _parameters_of(filter(_is_depthwise, model.modules()))
+    for group in groups:
+        names = [name for name, p in zip(group["param_names"], group["params"]) if p in depthwise]
+        if names and group["use_muon"]:
+            _warn(
+                f"Muon treats the independent filters of a depthwise convolution ({names[0]}) as "
+                "one matrix: adamw_keywords can give them to AdamW"
+            )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
 
 
 def require(condition: bool, message: str) -> None:

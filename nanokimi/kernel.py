@@ -1,8 +1,14 @@
-"""The Triton kernel: alpha A B + beta addend for a batch, when the result is symmetric.
+"""Two Triton kernels for Newton-Schulz, each on a stack of matrices.
 
-Every product of the Newton-Schulz iteration but one has a symmetric result. So only the tiles
-on and below the diagonal are computed, and each is stored twice: about half the arithmetic.
+symmetric_kernel is for large matrices, where arithmetic takes the time. Every product of the
+iteration but one has a symmetric result, so it computes the tiles on and below the diagonal and
+stores each twice: about half the arithmetic.
+
+fused_kernel is for small ones, where launching kernels takes the time. One launch normalises the
+whole stack and takes it through every step.
 """
+
+from functools import cache
 
 import torch
 import triton
@@ -19,10 +25,13 @@ def symmetric_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotation
     # One program for each tile (i, j) of each matrix. Those above the diagonal leave at once.
     tiles = (n + TILE - 1) // TILE
     program = tl.program_id(0).to(tl.int64)  # a batch can hold more than 2^31 elements
-    matrix, i, j = program // (tiles * tiles), program // tiles % tiles, program % tiles
+    matrix = program // (tiles * tiles)
+    i = program // tiles % tiles
+    j = program % tiles
     if j > i:
         return
-    rows, cols = i * TILE + tl.arange(0, TILE), j * TILE + tl.arange(0, TILE)
+    rows = i * TILE + tl.arange(0, TILE)
+    cols = j * TILE + tl.arange(0, TILE)
     inner = tl.arange(0, DEPTH)
 
     a_ptrs = a_ptr + matrix * a_batch + rows[:, None] * a_row + inner[None, :] * a_col
@@ -63,9 +72,162 @@ def symmetric_product(
     out = A.new_empty(batch, n, n)
     tiles = tiling(n, A.element_size())
     grid = (batch * triton.cdiv(n, tiles["TILE"]) ** 2,)
+    has_addend = addend is not None
+    addend = out if addend is None else addend.contiguous()  # the kernel wants some pointer
     with torch.cuda.device_of(A):
         symmetric_kernel[grid](
-            A, B, out if addend is None else addend.contiguous(), out, float(alpha), float(beta),
-            n, k, *A.stride(), *B.stride(), HAS_ADDEND=addend is not None, **tiles,
+            A, B, addend, out, float(alpha), float(beta),
+            n, k, *A.stride(), *B.stride(), HAS_ADDEND=has_addend, **tiles,
         )  # fmt: skip
     return out
+
+
+@triton.jit
+def fused_kernel(  # type: ignore[no-untyped-def]
+    g_ptr, out_ptr, scratch_ptr, triples_ptr, steps, eps,
+    rows, cols,  # of one matrix, with rows <= cols
+    n, m,  # the same, rounded up to whole tiles
+    g_batch, g_row, g_col, out_batch, out_row, out_col,  # strides
+    TILE: tl.constexpr,
+):  # fmt: skip
+    # One program for each matrix. Programs cannot wait for each other within a launch, but the
+    # threads of one program can, so it may store a product and read it back for the next.
+    matrix = tl.program_id(0).to(tl.int64)
+    G = g_ptr + matrix * g_batch
+    X = scratch_ptr + matrix * 2 * (n * m + n * n)  # (n, m)
+    Y = X + n * m  # (n, m), the next X
+    A = Y + n * m  # (n, n)
+    B = A + n * n  # (n, n)
+
+    _normalize(G, X, eps, rows, cols, n, m, g_row, g_col, TILE)
+    for step in range(steps):
+        a = tl.load(triples_ptr + 3 * step)
+        b = tl.load(triples_ptr + 3 * step + 1)
+        c = tl.load(triples_ptr + 3 * step + 2)
+        _product(A, X, X, 1.0, None, 0.0, n, m, n, True, TILE)  # A = X X^T
+        _product(B, A, A, c, A, b, n, n, n, True, TILE)  # B = c A A^T + b A
+        _product(Y, B, X, 1.0, X, a, n, n, m, False, TILE)  # Y = B X + a X
+        X, Y = Y, X
+
+    out = out_ptr + matrix * out_batch
+    for i in range(0, rows, TILE):
+        for j in range(0, cols, TILE):
+            x = tl.load(_tile(X, i, j, m, 1, TILE))
+            inside = _inside(i, j, rows, cols, TILE)
+            tl.store(_tile(out, i, j, out_row, out_col, TILE), x, inside)
+
+
+@triton.jit
+def _product(  # type: ignore[no-untyped-def]
+    out, left, right, alpha, addend, beta, n, k, m, SYMMETRIC: tl.constexpr, TILE: tl.constexpr
+):
+    """out = alpha left right + beta addend, for an (n, k) left and a (k, m) right.
+
+    If SYMMETRIC it is left right^T, and only one triangle is computed. Nothing needs a mask, as
+    the scratch matrices are padded with zeros, which stay zeros.
+    """
+    for i in range(0, n, TILE):
+        for j in range(0, i + 1 if SYMMETRIC else m, TILE):
+            total = tl.full((TILE, TILE), 0, tl.float32)
+            for inner in range(0, k, TILE):
+                left_tile = tl.load(_tile(left, i, inner, k, 1, TILE))
+                if SYMMETRIC:
+                    right_tile = tl.trans(tl.load(_tile(right, j, inner, k, 1, TILE)))
+                else:
+                    right_tile = tl.load(_tile(right, inner, j, m, 1, TILE))
+                total = tl.dot(left_tile, right_tile, total, input_precision="ieee")
+            total *= alpha
+            if addend is not None:
+                total += beta * tl.load(_tile(addend, i, j, m, 1, TILE)).to(tl.float32)
+            result = total.to(out.dtype.element_ty)
+            tl.store(_tile(out, i, j, m, 1, TILE), result)
+            if SYMMETRIC and j < i:
+                tl.store(_tile(out, j, i, m, 1, TILE), tl.trans(result))
+    tl.debug_barrier()  # despite its name, the ordinary barrier: all stores before any next load
+
+
+@triton.jit
+def _normalize(  # type: ignore[no-untyped-def]
+    G, X, eps, rows, cols, n, m, g_row, g_col, TILE: tl.constexpr
+):
+    """X = G / |G|, in fp32. As in optimizer.normalize, the largest entry is divided out first."""
+    peaks = tl.full((TILE, TILE), eps, tl.float32)
+    for i in range(0, n, TILE):
+        for j in range(0, m, TILE):
+            g = _load_padded(G, i, j, rows, cols, g_row, g_col, TILE)
+            peaks = tl.maximum(peaks, tl.abs(g))
+    # tl.max and tl.sum spelled out: those fail if TRITON_INTERPRET is set after Triton's import.
+    peak = tl.reduce(peaks, None, tl.standard._elementwise_max)
+
+    squares = tl.full((TILE, TILE), 0, tl.float32)
+    for i in range(0, n, TILE):
+        for j in range(0, m, TILE):
+            g = _load_padded(G, i, j, rows, cols, g_row, g_col, TILE) / peak
+            squares += g * g
+    norm = tl.sqrt(tl.reduce(squares, None, tl.standard._sum_combine))
+    norm = tl.maximum(norm, 1.0)  # below 1 only if all of G is below eps
+
+    for i in range(0, n, TILE):
+        for j in range(0, m, TILE):
+            g = _load_padded(G, i, j, rows, cols, g_row, g_col, TILE) / peak
+            tl.store(_tile(X, i, j, m, 1, TILE), g / norm)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _load_padded(G, i, j, rows, cols, g_row, g_col, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
+    inside = _inside(i, j, rows, cols, TILE)
+    return tl.load(_tile(G, i, j, g_row, g_col, TILE), inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _tile(matrix, i, j, row_stride, col_stride, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Pointers to the tile that starts at row i and column j."""
+    offsets = tl.arange(0, TILE)
+    return matrix + (i + offsets[:, None]) * row_stride + (j + offsets[None, :]) * col_stride
+
+
+@triton.jit
+def _inside(i, j, rows, cols, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
+    offsets = tl.arange(0, TILE)
+    return (i + offsets[:, None] < rows) & (j + offsets[None, :] < cols)
+
+
+def fused_tiling(dtype: torch.dtype) -> dict[str, int]:
+    """Few programs share a multiprocessor, so each may use all the registers a thread can have."""
+    tile = 32 if dtype == torch.float32 else 64  # fp32 runs without tensor cores
+    return dict(TILE=tile, num_warps=4, num_stages=3, maxnreg=255)
+
+
+def fused_newton_schulz(
+    G: Tensor, triples: list[tuple[float, float, float]], eps: float, dtype: torch.dtype
+) -> Tensor:
+    """G is (batch, rows, cols). The products' operands are rounded to dtype."""
+    result = G.new_empty(G.shape)
+    G = G.contiguous()  # so that offsets within a matrix fit 32 bits
+    out = result
+    if G.size(1) > G.size(2):  # only the strides change
+        G = G.mT
+        out = out.mT
+    batch, rows, cols = G.shape
+    if rows < 48:  # rounding weighs most where the rows are few, and there fp32 is cheap
+        dtype = torch.float32
+
+    tiles = fused_tiling(dtype)
+    n = triton.cdiv(rows, tiles["TILE"]) * tiles["TILE"]
+    m = triton.cdiv(cols, tiles["TILE"]) * tiles["TILE"]
+    scratch = G.new_empty(batch, 2 * (n * m + n * n), dtype=dtype)
+    table = _on_device(tuple(triples), G.device)
+    eps = max(float(eps), torch.finfo(torch.float32).tiny)
+    with torch.cuda.device_of(G):
+        fused_kernel[(batch,)](
+            G, out, scratch, table, len(triples), eps,
+            rows, cols, n, m, *G.stride(), *out.stride(), **tiles,
+        )  # fmt: skip
+    return result
+
+
+@cache
+def _on_device(triples: tuple[tuple[float, float, float], ...], device: torch.device) -> Tensor:
+    """Cached, because copying to a GPU waits for it."""
+    return torch.tensor(triples, dtype=torch.float32, device=device)

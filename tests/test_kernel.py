@@ -1,9 +1,10 @@
-"""The Triton kernel: in Triton's interpreter, on a GPU if there is one, and compiled for others."""
+"""The Triton kernels: in the interpreter, on a GPU if there is one, and compiled for others."""
 
 import importlib
 import os
 import re
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,9 +12,11 @@ from spectra import decaying, exact, relative_error
 
 import optimizer
 from nanokimi import backend
+from nanokimi.errors import UserError
 from optimizer import Muon, newton_schulz
 
 triton = pytest.importorskip("triton", reason="Triton exists for Linux only")
+BACKENDS = ("triton", "torch")
 has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 
 
@@ -57,7 +60,9 @@ def test_only_the_lower_triangle_is_computed(kernel, device):
 
 
 @pytest.mark.parametrize("shape", [(70, 70), (2, 40, 130), (130, 40)])
-def test_a_whole_muon_step(kernel, device, shape, monkeypatch):
+def test_a_whole_muon_step_by_symmetric_products(kernel, device, shape, monkeypatch):
+    monkeypatch.setattr(backend, "MAX_FUSED_SIDE", 39)  # the interpreter is slow on large ones
+    monkeypatch.setattr(kernel, "fused_newton_schulz", None)
     monkeypatch.setattr(optimizer, "symmetric_product", None)  # torch's must not be used
     p = torch.nn.Parameter(torch.zeros(shape, device=device))
     p.grad = decaying(*shape).to(device)
@@ -74,6 +79,71 @@ def test_fp16_stays_stable_on_a_decaying_spectrum(kernel, device, iterate, coeff
     X = iterate((G / G.norm()).to(device).half(), triples, kernel.symmetric_product)
     assert torch.linalg.svdvals(X.float()).max() < 1.25
     assert relative_error(X, newton_schulz(G.double(), coefficients=coefficients)) < 0.06
+
+
+@pytest.mark.parametrize(
+    "shape, coefficients",
+    [((8, 70), "polar_express"), ((2, 48, 60), "polar_express"), ((128, 65), "jordan")],
+)
+def test_the_fused_kernel_is_within_4_percent_in_fp16(kernel, device, shape, coefficients):
+    G = decaying(*shape)
+    X = newton_schulz(G.to(device), backend="triton", coefficients=coefficients, dtype="float16")
+    assert relative_error(X, newton_schulz(G.double(), coefficients=coefficients)) < 0.04
+    assert torch.linalg.svdvals(X).max() < 1.25
+
+
+@pytest.mark.parametrize("shape, steps", [((1, 1), 1), ((35, 33), 2)])
+def test_in_fp32_the_fused_kernel_is_the_plain_form(kernel, device, shape, steps):
+    G = decaying(*shape).to(device)
+    fused, plain = (newton_schulz(G, steps, backend=b, dtype="float32") for b in BACKENDS)
+    assert relative_error(fused, plain) < 1e-5
+    assert relative_error(fused, exact(G, steps)) < 1e-5
+
+
+def test_one_launch_takes_a_stack_of_awkward_gradients(kernel, device, monkeypatch):
+    G = decaying(5, 9)
+    rank_one = G[:, :1] @ G[:1]
+    stack = torch.stack([G * 1e-25, G * 1e37, rank_one, 0 * G]).to(device)
+    before = stack.clone()
+    monkeypatch.setattr(backend, "insist", lambda name, *_: getattr(kernel, name))  # no trial run
+    launches = []
+    kernel.fused_kernel.add_pre_run_hook(lambda *args, **kwargs: launches.append(1))
+    tiny, huge, lifted, zero = newton_schulz(stack, backend="triton")
+    assert len(launches) == 1
+    assert relative_error(tiny, exact(G)) < 1e-3 and relative_error(huge, exact(G)) < 1e-3
+    assert relative_error(lifted, exact(rank_one)) < 1e-3
+    assert zero.eq(0).all() and torch.equal(stack, before)
+
+
+def test_the_fused_kernel_keeps_the_gradients_dtype(kernel, device):
+    G = decaying(9, 5).half().to(device)
+    X = newton_schulz(G, 2, backend="triton")
+    assert X.dtype == torch.float16 and relative_error(X, exact(G, 2)) < 1e-3
+
+
+@pytest.mark.parametrize("kernel_is_faster, scale", [(True, 1), (False, 1), (True, 2)])
+def test_auto_takes_the_fused_kernel_if_it_is_right_and_faster(
+    kernel, device, monkeypatch, recwarn, kernel_is_faster, scale
+):
+    calls = []
+
+    def plain(G, *_):
+        calls.append("plain")
+        return G
+
+    def fused(G, *_):
+        calls.append("fused")
+        return scale * G
+
+    faster = "fused" if kernel_is_faster else "plain"
+    monkeypatch.setattr(kernel, "fused_newton_schulz", fused)
+    monkeypatch.setattr(backend.time, "perf_counter", lambda: sum(1 + (c != faster) for c in calls))
+    zeros = torch.zeros(2, 4, 4, device=device)  # on which a wrong kernel would look right
+    backend.run("auto", plain, zeros, [optimizer.JORDAN], 1e-30, torch.float16)
+    calls.clear()
+    backend.run("auto", plain, zeros, [optimizer.JORDAN], 1e-30, torch.float16)
+    assert calls == [faster if scale == 1 else "plain"]
+    assert any("differs from torch" in str(w.message) for w in recwarn) == (scale == 2)
 
 
 def choose(X, calls):
@@ -113,35 +183,82 @@ def test_asking_for_the_kernel_says_why_it_cannot_run(monkeypatch):
     with pytest.raises(RuntimeError, match="needs an NVIDIA GPU"):
         newton_schulz(torch.ones(2, 2), backend="triton")
     monkeypatch.setattr(backend, "find_spec", lambda name: None)
-    with pytest.raises(RuntimeError, match="Triton is not installed"):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="install triton-windows"):
+        patch.setattr(sys, "platform", "win32")
         newton_schulz(torch.ones(2, 2), backend="triton")
+
+
+def test_a_kernel_that_cannot_be_built_or_trusted_is_explained(monkeypatch):
+    def no_compiler(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    kernel = fresh_kernel(monkeypatch, interpreted=False)
+    monkeypatch.setattr(kernel, "fused_newton_schulz", no_compiler)
+    monkeypatch.setattr(backend, "why_no_kernel", lambda device: None)
+    with pytest.raises(UserError, match="C compiler.*ns_backend=torch"):
+        newton_schulz(torch.ones(2, 2), backend="triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(UserError, match="bfloat16"):
+        newton_schulz(torch.ones(2, 2), backend="triton", dtype="bfloat16")
 
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
 
 
-@pytest.mark.parametrize("n", [96, 1024])
-@pytest.mark.parametrize("arch", SHARED_BYTES)
-def test_it_compiles_to_tensor_cores_wide_loads_and_no_spills(monkeypatch, tmp_path, arch, n):
+def compile_for(arch, function, tiles, constants, types, folder):
+    """The PTX, once the kernel is known to fit the card's shared memory and its registers."""
     from triton.backends.compiler import GPUTarget
 
-    kernel = fresh_kernel(monkeypatch, interpreted=False)
-    tiles, names = kernel.tiling(n, itemsize=2), kernel.symmetric_kernel.arg_names
-    options = {name: tiles.pop(name) for name in ("num_warps", "num_stages")}
-    # What a launch on contiguous fp16 tells the compiler: unit strides, and multiples of 16.
-    constants = dict(tiles, HAS_ADDEND=True, a_col=1, b_col=1)
-    types = {name: "*fp16" if name.endswith("_ptr") else "i32" for name in names}
-    types |= dict.fromkeys(["alpha", "beta"], "fp32") | dict.fromkeys(constants, "constexpr")
-    aligned = [i for i, name in enumerate(names) if types[name] in ("*fp16", "i32")]
-    hints = {(i,): [["tt.divisibility", 16]] for i in aligned}
-    source = triton.compiler.ASTSource(kernel.symmetric_kernel, types, constants, hints)
+    options = {name: tiles.pop(name) for name in list(tiles) if name.islower()}
+    constants = constants | tiles
+    types = types | dict.fromkeys(constants, "constexpr")
+    types = {name: types.get(name, "i32") for name in function.arg_names}
+    # What a launch on contiguous tensors of round sizes tells the compiler.
+    hints = {
+        (i,): [["tt.divisibility", 16]]
+        for i, (name, kind) in enumerate(types.items())
+        if kind not in ("fp32", "constexpr") and name != "steps"
+    }
+    source = triton.compiler.ASTSource(function, types, constants, hints)
     compiled = triton.compile(source, GPUTarget("cuda", arch, 32), options)
 
-    ptx = compiled.asm["ptx"]
-    assert re.search(r"mma\.sync.*f32\.f16\.f16|wgmma\.mma_async.*f32\.f16\.f16", ptx)
     assert compiled.metadata.shared <= SHARED_BYTES[arch]
+    (folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+    dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", os.fspath(folder / "kernel.cubin")]
+    assert "STACK:0 " in subprocess.check_output(dump, text=True)  # nothing spills
+    ptx = compiled.asm["ptx"]
     assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx)  # 16 bytes a load
     assert not re.search(r"(ld|st)\.global\.b16", ptx)
-    (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-    dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", os.fspath(tmp_path / "kernel.cubin")]
-    assert "STACK:0 " in subprocess.check_output(dump, text=True)
+    return ptx
+
+
+def uses_tensor_cores(ptx):
+    return bool(re.search(r"mma\.sync.*f32\.f16\.f16|wgmma\.mma_async.*f32\.f16\.f16", ptx))
+
+
+@pytest.mark.parametrize(
+    "arch, n", [(86, 256), (120, 256), *((arch, 1024) for arch in SHARED_BYTES)]
+)
+def test_the_symmetric_kernel_compiles_well(monkeypatch, tmp_path, arch, n):
+    kernel = fresh_kernel(monkeypatch, interpreted=False)
+    types = dict.fromkeys(["a_ptr", "b_ptr", "addend_ptr", "out_ptr"], "*fp16")
+    types |= dict(alpha="fp32", beta="fp32")
+    constants = dict(HAS_ADDEND=True, a_col=1, b_col=1)
+    tiles = kernel.tiling(n, itemsize=2)
+    ptx = compile_for(arch, kernel.symmetric_kernel, tiles, constants, types, tmp_path)
+    assert uses_tensor_cores(ptx)
+
+
+@pytest.mark.parametrize(
+    "arch, dtype, unit_stride",  # the RTX 30, 40 and 50; a tall matrix has unit rows
+    [(86, "fp16", "col"), (89, "fp16", "row"), (120, "fp16", "col"), (86, "fp32", "col")],
+)
+def test_the_fused_kernel_compiles_well(monkeypatch, tmp_path, arch, dtype, unit_stride):
+    kernel = fresh_kernel(monkeypatch, interpreted=False)
+    types = dict.fromkeys(["g_ptr", "out_ptr", "triples_ptr"], "*fp32")
+    types |= dict(scratch_ptr=f"*{dtype}", eps="fp32")
+    constants = {f"g_{unit_stride}": 1, f"out_{unit_stride}": 1}
+    tiles = kernel.fused_tiling(torch.float16 if dtype == "fp16" else torch.float32)
+    ptx = compile_for(arch, kernel.fused_kernel, tiles, constants, types, tmp_path)
+    assert uses_tensor_cores(ptx) == (dtype == "fp16")
+    assert ".nc" not in ptx  # a load through the read-only cache could miss the program's stores

@@ -5,6 +5,8 @@ import io
 import shutil
 import subprocess
 import sys
+import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from spectra import decaying, exact, relative_error
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import optimizer as optimizer_py
 from model import Kimi, ModelConfig
 from optimizer import Muon, create_optimizer, newton_schulz, split_parameters
 
@@ -154,7 +157,8 @@ def test_gradients_and_momentum_are_never_overwritten(nesterov):
 @pytest.mark.parametrize(
     "bad",
     [dict(lr=-1), dict(momentum=1), dict(weight_decay=float("nan")), dict(ns_steps=0), dict(eps=0),
-     dict(backend="cuda"), dict(ns_coefficients="x"), dict(scaling="x")],
+     dict(backend="cuda"), dict(ns_coefficients="x"), dict(scaling="x"), dict(ns_dtype=""),
+     dict(ns_steps=10**9), dict(nesterov="false")],
 )  # fmt: skip
 def test_bad_arguments_are_named_in_defaults_and_in_groups(bad):
     p = nn.Parameter(torch.ones(2, 2))
@@ -288,3 +292,186 @@ def test_arguments_that_would_silently_do_something_else_are_refused():
     for name in ("include", "exclude"):
         with pytest.raises(ValueError, match="not their names"):
             split_parameters(model, **{name: ["weight"]})
+
+
+def test_the_three_stages_are_the_whole_update():
+    class Edited(Muon):
+        def direction(self, group, params, grads, states):
+            return [grad + 1 for grad in grads]
+
+        def orthogonalize(self, stack, group):
+            return 2 * stack
+
+        def apply_update(self, group, params, updates, shape):
+            params[0].copy_(updates[0] + shape[0] / shape[1])
+
+    grad = torch.randn(2, 3, 4)
+    assert torch.equal(after_steps(Edited, grad, [grad]), 2 * (grad + 1) + 0.75)
+
+
+def test_muon_directions_moves_the_callers_momenta():
+    momentum = torch.ones(2, 2)
+    (direction,) = optimizer_py.muon_directions([5 * momentum], [momentum], 0.75, True)
+    assert momentum.eq(2).all() and direction.eq(2.75).all()
+
+
+SCHEDULERS = [
+    lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9),
+    lambda optimizer: torch.optim.lr_scheduler.CyclicLR(optimizer, 0.01, 0.1, step_size_up=3),
+]
+
+
+@pytest.mark.parametrize("schedule", SCHEDULERS)
+def test_a_scheduler_cycles_the_momentum_of_both_halves(schedule):
+    matrix, vector, matrix_alone, vector_alone = (
+        nn.Parameter(torch.ones(shape)) for shape in [(4, 6), (5,)] * 2
+    )
+    mixed = Muon([dict(params=[matrix]), dict(params=[vector], use_muon=False)])
+    muon = Muon([matrix_alone])
+    adamw = torch.optim.AdamW([vector_alone], betas=(0.9, 0.95), weight_decay=0.1)
+    schedulers = [schedule(optimizer) for optimizer in (mixed, muon, adamw)]
+    momenta = set()
+    for _ in range(8):
+        matrix.grad = matrix_alone.grad = torch.randn(4, 6)
+        vector.grad = vector_alone.grad = torch.randn(5)
+        momenta.add(muon.param_groups[0]["momentum"])
+        for scheduler in schedulers:
+            scheduler.optimizer.step()
+            scheduler.step()
+    assert len(momenta) > 3
+    assert torch.equal(matrix, matrix_alone)
+    torch.testing.assert_close(vector, vector_alone)
+
+
+def test_groups_that_the_first_release_saved_load_and_follow_their_scheduler():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+    saved = create_optimizer(model).state_dict()
+    for group in saved["param_groups"]:
+        del group["ns_dtype"]
+        group |= dict(max_momentum=0.95, momentum=0.7)
+    del saved["param_groups"][0]["betas"]
+    optimizer = create_optimizer(model, ns_dtype="float16")
+    optimizer.load_state_dict(saved)
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    muon, adamw, _ = optimizer.param_groups
+    assert (muon["ns_dtype"], muon["momentum"], adamw["betas"]) == ("float16", 0.7, (0.9, 0.95))
+    muon["momentum"] = 0.6  # which is the key that a scheduler saved by that release writes
+    optimizer.step()
+    assert muon["momentum"] == 0.6
+
+
+def muon_names(**modules):
+    return {name for name, route in routes(nn.ModuleDict(modules)).items() if route == "muon"}
+
+
+def test_a_head_gets_adamw_whatever_its_layer():
+    hidden = nn.Linear(4, 4)
+    expected = {"hidden.weight"}
+    assert muon_names(head=nn.Conv2d(4, 3, 1), hidden=hidden) == expected
+    assert muon_names(classifier=nn.Bilinear(4, 4, 3), hidden=hidden) == expected
+    assert muon_names(hidden=hidden, out=nn.ConvTranspose2d(4, 3, 2)) == expected
+    assert muon_names(hidden=hidden, head=nn.LayerNorm(4), out=nn.Linear(4, 3)) == expected
+    blocks = nn.ModuleList([nn.Sequential(nn.Conv1d(4, 4, 3))])
+    assert muon_names(out=nn.Linear(4, 3), blocks=blocks) == {"blocks.0.0.weight"}
+
+    embedding, tied = nn.Embedding(3, 4), nn.Linear(4, 3)
+    tied.weight = embedding.weight
+    assert muon_names(embedding=embedding, head=tied, hidden=hidden) == expected
+
+
+def test_a_module_can_send_its_own_parameters_to_adamw():
+    mixer = nn.ModuleDict(dict(conv=nn.Conv1d(4, 4, 3, groups=4, bias=False)))
+    mixer.dt_bias = nn.Parameter(torch.ones(2, 2))
+    mixer.per_head = nn.Parameter(torch.ones(2, 2, 4))
+    other = nn.Conv1d(4, 4, 3, bias=False)
+    model = nn.ModuleDict(dict(mixer=mixer, conv=other, head=nn.Linear(4, 3, bias=False)))
+    with pytest.warns(UserWarning, match="depthwise.*mixer.conv.weight.*adamw_keywords"):
+        assert routes(model)["mixer.conv.weight"] == "muon"
+
+    mixer.adamw_keywords = ("conv", "dt_bias")
+    mixer.no_decay_keywords = "dt_bias"
+    assert routes(model) == {
+        "mixer.conv.weight": "adamw",
+        "mixer.dt_bias": "plain",
+        "mixer.per_head": "muon",
+        "conv.weight": "muon",
+        "head.weight": "adamw",
+    }
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda m: split_parameters(m, adamw_keywords=["wieght"]), "'wieght' is in no"),
+        (lambda m: split_parameters(m, no_decay_keywords=""), "empty keyword"),
+        (lambda m: split_parameters(m, exclude=[m.weight.detach()]), "not the model's"),
+        (lambda m: split_parameters(nn.LazyLinear(2, bias=False)), "no shape yet"),
+        (lambda m: create_optimizer(m, "adamw", momentum=0.5), "momentum is Muon's"),
+        (lambda m: create_optimizer([dict(params=m.weight)], adamw_learning_rate=1), "no effect"),
+        (lambda m: Muon([dict(params=m.bias, use_muon=False, ns_steps=3)]), "ns_steps is Muon's"),
+        (lambda m: Muon([dict(params=m.weight, betas=(0.5, 0.5))]), "betas has no effect"),
+    ],
+)
+def test_an_argument_without_its_effect_gets_a_warning(call, message):
+    with pytest.warns(UserWarning, match=message):
+        call(nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("name", ["muon", "adamw"])
+def test_ordinary_use_gets_no_warning(name):
+    model = Kimi(ModelConfig(vocab_size=11, n_layer=2))
+    usual = dict(momentum=0.9, nesterov=True, ns_steps=5, ns_coefficients="jordan", backend="auto")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        Muon(create_optimizer(model, name, adamw_learning_rate=0.1, **usual).param_groups)
+    assert not caught
+
+
+@pytest.mark.parametrize("use_muon", [True, False])
+@pytest.mark.parametrize(
+    "grad, message",
+    [(torch.eye(2).to_sparse(), "sparse"), (torch.eye(2, dtype=torch.complex64), "complex")],
+)
+def test_kinds_of_gradient_that_would_go_wrong_are_refused(grad, message, use_muon):
+    p = nn.Parameter(torch.ones(2, 2, dtype=grad.dtype))
+    p.grad = grad
+    with pytest.raises(ValueError, match=message):
+        Muon([dict(params=[p], use_muon=use_muon)]).step()
+    with pytest.raises(ValueError, match="newton_schulz takes"):
+        newton_schulz(grad)
+
+
+def test_newton_schulz_on_edge_cases():
+    assert newton_schulz(torch.ones(3, 0, 4)).shape == (3, 0, 4)
+    assert newton_schulz(torch.zeros(2, 2), eps=1e-60).eq(0).all()  # an eps that fp32 lacks
+    with pytest.raises(ValueError, match="floating point"):
+        newton_schulz(torch.ones(2, 2, dtype=torch.int64))
+
+
+@pytest.mark.parametrize(
+    "dtype, least, most", [("float32", 0, 1e-3), ("float16", 1e-3, 0.04), ("bfloat16", 0.04, 0.25)]
+)
+def test_ns_dtype_sets_the_precision_and_stays_stable_on_a_wide_matrix(dtype, least, most):
+    G = decaying(4, 32, 128)
+    update = after_steps(lambda p: Muon(p, lr=1, ns_dtype=dtype), 0 * G, [G]) / (-0.2 * 128**0.5)
+    assert least < relative_error(update, exact(G)) < most
+    assert torch.linalg.svdvals(update).max() < 1.25
+
+
+@pytest.mark.parametrize(
+    "name, capability, dtype",
+    [
+        ("NVIDIA GeForce GTX 1660 Ti", (7, 5), torch.float32),
+        ("NVIDIA T1200 Laptop GPU", (7, 5), torch.float32),
+        ("NVIDIA GeForce GTX 1060", (6, 1), torch.float32),
+        ("NVIDIA GeForce RTX 2060", (7, 5), torch.float16),
+        ("Tesla T4", (7, 5), torch.float16),
+        ("NVIDIA L4", (8, 9), torch.float16),
+    ],
+)
+def test_only_a_card_with_tensor_cores_iterates_in_fp16(monkeypatch, name, capability, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+    G = SimpleNamespace(dtype=torch.float32, is_cuda=True, device=torch.device("cuda"))
+    assert optimizer_py._pick_dtype("auto", G) == dtype
