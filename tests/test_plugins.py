@@ -1,6 +1,11 @@
+import traceback
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import train
 from nanokimi import plugins, scale
@@ -13,6 +18,10 @@ SHAPES = [(7, 4), (4, 7), (3, 7, 4), (5, 5)]  # the stack is batched with the fi
 PLAIN = """import torch
 def create(params, lr, weight_decay, dampening=0.0):
     return torch.optim.SGD(params, lr, 0.9, dampening, weight_decay)
+"""
+PASSES_ON = """import torch
+def create(params, lr, weight_decay, **args):
+    return torch.optim.SGD(params, lr, **args)
 """
 
 
@@ -249,9 +258,10 @@ def test_every_torch_class_descends_or_is_refused(tiny):
     "source, args, message",
     [
         ("x = 1", {}, "mine.py: the file must define create"),
-        ("def create(:", {}, "SyntaxError.*line 1"),
-        ("import no_such_package", {}, "No module named 'no_such_package'"),
-        ("def create(params, lr, weight_decay): 1 / 0", {}, "ZeroDivisionError"),
+        ("def create(params, lr, weight_decay): raise ValueError('no')", {}, "mine.py: no$"),
+        ("def create(params, lr, weight_decay, rank): pass", {}, "missing.*'rank'"),
+        ("def create(params, lr, weight_decay, rank): pass", {"rnak": 1}, "unexpected.*'rnak'"),
+        (PASSES_ON, {"damping": 1}, "unexpected keyword argument 'damping'"),
         ("def create(params, lr, weight_decay): pass", {}, "must return a torch.optim.Optimizer"),
         (PLAIN, {"damping": 1}, "unexpected keyword argument 'damping'"),
     ],
@@ -267,3 +277,61 @@ def test_a_broken_plugin_is_explained(tiny, plugin, source, args, message):
 def test_an_unknown_optimizer_is_explained(tiny, name, message):
     with pytest.raises(UserError, match=message):
         built(tiny(optimizer=name))
+
+
+@pytest.mark.parametrize(
+    "source, kind",
+    [
+        ("import no_such_package", ModuleNotFoundError),
+        ("int('a bug, and no refusal')", ValueError),
+        ("def create(params, lr, weight_decay): 1 / 0", ZeroDivisionError),
+        ("def create(params, lr, weight_decay): sorted([], rev=1)", TypeError),
+    ],
+)
+def test_a_bug_in_a_plugin_keeps_its_traceback(tiny, plugin, source, kind):
+    with pytest.raises(kind) as caught:
+        built(tiny(optimizer=plugin(source)))
+    assert 'mine.py", line 1' in "".join(traceback.format_tb(caught.tb))
+
+
+def test_a_syntax_error_names_its_line(tiny, plugin):
+    with pytest.raises(SyntaxError, match="mine.py, line 2"):
+        built(tiny(optimizer=plugin("x = 1\ndef create(:")))
+
+
+def test_a_plugin_in_utf16_imports_the_module_beside_it(tiny, tmp_path):
+    folder = tmp_path / "elsewhere"
+    folder.mkdir()
+    (folder / "helper.py").write_text(PLAIN)
+    (folder / "mine.py").write_text("from helper import create  # ü", encoding="utf-16")
+    _, optimizer = built(tiny(optimizer=str(folder / "mine.py")))
+    assert isinstance(optimizer.parts[0], torch.optim.SGD)
+
+
+@pytest.mark.parametrize("name", ["normuon", "cautious_muon"])
+@pytest.mark.parametrize("setting", [{}, {"ns_dtype": "bfloat16"}])  # an older train.py has none
+def test_ns_dtype_reaches_the_plugins_that_are_built_on_muon(name, setting):
+    muon = dict(momentum=0.9, nesterov=True, ns_steps=5, ns_coefficients="jordan")
+    own = dict(optimizer=name, optimizer_args={}, learning_rate=LR, weight_decay=DECAY)
+    cfg = SimpleNamespace(ns_backend="auto", **muon, **own, **setting)
+    optimizer = plugins.customize(Muon([torch.nn.Parameter(torch.ones(2, 2))]), cfg)
+    assert optimizer.param_groups[0]["ns_dtype"] == setting.get("ns_dtype", "auto")
+    assert not plugins.ignores(name, "ns_dtype")
+    assert plugins.ignores("lion", "ns_dtype")
+
+
+def test_soap_keeps_float64_off_an_apple_gpu():
+    soap = plugins.read_plugin(plugins.shipped()["soap"])
+    made = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if torch.is_tensor(result):
+                made.add((result.device.type, result.dtype))
+            return result
+
+    with FakeTensorMode(), Watch():
+        axes = soap.eigenvectors(torch.empty(4, 4, device="mps"))
+    assert (axes.device.type, axes.dtype) == ("mps", torch.float32)
+    assert {device for device, dtype in made if dtype == torch.float64} == {"cpu"}
