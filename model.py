@@ -60,25 +60,29 @@ class RMSNorm(nn.Module):
 
 
 def rope_turns(positions: Tensor, config: ModelConfig) -> Tensor:
-    """The unit complex number by which each pair of a head rotates: (T, 1, D / 2)."""
+    """The cosine and sine of the angle by which each pair of a head rotates: (2, T, 1, D / 2)."""
     pairs = torch.arange(0, config.rope_dim, 2, device=positions.device)
     frequency = config.rope_theta ** (-pairs / config.rope_dim)
     # A head is [content | rotary]. The content pairs have frequency 0: they ignore position.
     frequency = F.pad(frequency, ((config.head_dim - config.rope_dim) // 2, 0))
     angle = positions[:, None, None] * frequency
-    return torch.polar(torch.ones_like(angle), angle)
+    return torch.stack([angle.cos(), angle.sin()])
 
 
 def rope(x: Tensor, turns: Tensor) -> Tensor:
-    pairs = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    pairs = torch.view_as_complex(pairs.unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
+    """Rotate each pair (a, b) of adjacent channels of x, which is (B, T, H, D)."""
+    cos, sin = turns
+    a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
+    rotated = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
+    return rotated.flatten(-2).to(x.dtype)
 
 
 class LatentAttention(nn.Module):
     """MLA: all heads unpack their keys and values from one small latent for each token."""
 
     max_logit: Tensor  # (H,): each head's largest since the last step, for QK-Clip
+    q_powers: Tensor
+    kv_powers: Tensor
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -97,6 +101,13 @@ class LatentAttention(nn.Module):
         self.kv_up = nn.Linear(config.kv_rank, H * (self.content_dim + D), bias=False)
         self.out = nn.Linear(H * D, C, bias=False)
         nn.init.zeros_(self.out.weight)  # every block starts as the identity
+
+        # QK-Clip shrinks a head's logits by a factor gamma: its queries and its keys each by the
+        # root. But the rotary key serves the other heads too, so there the query takes all of it.
+        q_powers = [0.5] * self.content_dim + [1.0] * self.rope_dim
+        kv_powers = [0.5] * self.content_dim + [0.0] * D  # a head's rows are [key | value]
+        self.register_buffer("q_powers", torch.tensor(q_powers), persistent=False)
+        self.register_buffer("kv_powers", torch.tensor(kv_powers), persistent=False)
         self.register_buffer("max_logit", torch.zeros(H), persistent=False)
 
     def forward(self, x: Tensor, turns: Tensor, cache: list[Tensor] | None = None) -> Tensor:
@@ -120,6 +131,8 @@ class LatentAttention(nn.Module):
         kv = self.kv_up(latent).unflatten(-1, (H, -1))  # (B, T, H, content + value)
         k_content, v = kv.split([self.content_dim, D], -1)
         k = torch.cat([k_content, k_rope.expand(-1, -1, H, -1)], -1)
+        if self.content_dim % 8:  # CUDA's fused attention needs v to start at a multiple of 8
+            v = v.clone()
 
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
         y = F.scaled_dot_product_attention(q, k, v, is_causal=T > 1)
@@ -130,13 +143,10 @@ class LatentAttention(nn.Module):
     def qk_clip_factors(self, tau: float) -> dict[Tensor, Tensor]:
         """A factor for each row of the weights, which brings a logit above tau down to tau."""
         gamma = (tau / self.max_logit).clamp(max=1)[:, None]  # (H, 1)
-        # Queries and keys share the factor, but the rotary key serves the other heads too,
-        # so there the query takes all of it.
-        content = gamma.sqrt().expand(-1, self.content_dim)
-        rotary = gamma.expand(-1, self.rope_dim)
-        q_rows = torch.cat([content, rotary], 1)
-        kv_rows = F.pad(content, (0, self.head_dim), value=1)  # a head's rows are [key | value]
-        return {self.q_up.weight: q_rows.view(-1, 1), self.kv_up.weight: kv_rows.view(-1, 1)}
+        return {
+            self.q_up.weight: (gamma**self.q_powers).view(-1, 1),
+            self.kv_up.weight: (gamma**self.kv_powers).view(-1, 1),
+        }
 
     @torch.no_grad()
     def qk_clip(self, tau: float) -> None:
@@ -161,8 +171,9 @@ class SwiGLU(nn.Module):
     def weights(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.gate, self.up, self.down
 
-    def forward(self, x: Tensor) -> Tensor:
-        return swiglu(x, *self.weights())
+    def forward(self, x: Tensor, *picked: Tensor) -> Tensor:
+        """With its own weights, or with those that were picked from its stack."""
+        return swiglu(x, *(picked or self.weights()))
 
 
 class MoE(nn.Module):
@@ -183,7 +194,7 @@ class MoE(nn.Module):
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both (N, K)."""
-        with torch.autocast(x.device.type, enabled=False):
+        with no_autocast(x):  # rounding would tie the scores
             scores = F.linear(x.float(), self.router.weight.float()).sigmoid()  # (N, E)
         chosen = (scores.detach() + self.router_bias).topk(self.top_k).indices
         weights = scores.gather(1, chosen)  # the bias picks, but does not weigh
@@ -198,9 +209,6 @@ class MoE(nn.Module):
         chosen, weights = self.route(x)
         chosen = chosen.flatten()  # (N * K,): visit i is token i // K's
         weights = weights.flatten()
-        if len(x) == 1 and not self.training:  # generating: just pick the token's experts out
-            picked = (w.index_select(0, chosen) for w in self.experts.weights())
-            return (self.shared(x) + weights.to(x.dtype) @ swiglu(x, *picked)[:, 0]).view(shape)
         counts = torch.zeros_like(self.load).index_add_(0, chosen, torch.ones_like(chosen))
         if self.training:
             self.load += counts
@@ -215,19 +223,23 @@ class MoE(nn.Module):
 
     def balance(self, rate: float) -> None:
         """Nudge the bias of idle experts up and of busy ones down. No auxiliary loss needed."""
-        nudge = (self.load.sum() - self.load * len(self.load)).sign().float()  # of mean - load
-        self.router_bias += rate * (nudge - nudge.mean())
+        shortfall = self.load.sum().sub(self.load, alpha=len(self.load))  # E * (mean - load)
+        nudge = shortfall.sign()
+        self.router_bias.add_(nudge - nudge.mean(dtype=torch.float32), alpha=rate)
 
     # A first reading can skip the rest of this class: it is about GPUs and half precision.
 
-    @torch.compiler.disable  # the sizes change at every step: the one place that reads the GPU
     def run_experts(self, x: Tensor, counts: Tensor) -> Tensor:
         """x holds expert 0's tokens, then expert 1's, and so on."""
-        sizes = counts.tolist()
-        if x.is_cuda and max(sizes) * len(sizes) <= 3 * len(x):
-            return run_padded(self.experts, x, counts, room=(max(sizes) // 64 + 1) * 64)
-        jobs = zip(x.split(sizes), sizes, *self.experts.weights())
-        return torch.cat([swiglu(tokens, *weights) for tokens, size, *weights in jobs if size])
+        if not x.is_cpu or torch.compiler.is_compiling():
+            # A GPU would stall to tell Python the counts, so no shape may depend on them.
+            n_tiles = 8 * len(counts)  # more would waste less on padding, and copy more weights
+            return run_padded(self.experts, x, counts, (len(x) + n_tiles - 1) // n_tiles)
+        outputs = []
+        for tokens, *weights in zip(x.split(counts.tolist()), *self.experts.weights()):
+            if len(tokens):
+                outputs.append(self.experts(tokens, *weights))
+        return torch.cat(outputs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoE":
         """Keep the bias in fp32 under model.half(), which would round its nudges away."""
@@ -396,12 +408,33 @@ def largest_logits(q: Tensor, k: Tensor, rows: int = 64) -> Tensor:
 
 
 def run_padded(experts: SwiGLU, x: Tensor, counts: Tensor, room: int) -> Tensor:
-    """All experts in one batched product, which a GPU prefers. Zeros fill each one's room."""
-    gaps = torch.arange(len(counts), device=x.device) * room - (counts.cumsum(0) - counts)
-    slots = torch.arange(len(x), device=x.device)
-    slots += gaps.repeat_interleave(counts, output_size=len(x))
-    padded = x.new_zeros(len(counts) * room, x.size(1)).index_copy_(0, slots, x)
-    return experts(padded.unflatten(0, (-1, room))).flatten(0, 1).index_select(0, slots)
+    """All experts in one batched product of fixed shape, which drops no token.
+
+    Each expert's rows of x are padded with zeros to whole tiles of `room` rows, and each tile is
+    multiplied by its expert's weights.
+    """
+    n_rows, n_experts = len(x), len(counts)
+    n_tiles = min(n_rows, n_rows // room + n_experts)  # enough for any counts
+    tile_counts = (counts + room - 1) // room
+    tiles = torch.arange(n_tiles, device=x.device)
+    tile_expert = torch.searchsorted(tile_counts.cumsum(0), tiles, right=True)
+    tile_expert = tile_expert.clamp(max=n_experts - 1)  # the spare tiles hold only zeros
+
+    padding = tile_counts * room - counts
+    padding_before = padding.cumsum(0) - padding
+    rows = torch.arange(n_rows, device=x.device)
+    row_expert = torch.searchsorted(counts.cumsum(0), rows, right=True)
+    slots = rows + padding_before[row_expert]
+
+    padded = x.new_zeros(n_tiles * room, x.size(1)).index_copy_(0, slots, x)
+    weights = [weight.index_select(0, tile_expert) for weight in experts.weights()]
+    y = experts(padded.view(n_tiles, room, -1), *weights)
+    return y.flatten(0, 1).index_select(0, slots)
+
+
+def no_autocast(x: Tensor) -> torch.autocast:
+    device_type = "cpu" if x.is_meta else x.device.type  # autocast does not know the meta device
+    return torch.autocast(device_type, enabled=False)
 
 
 def check_sizes(config: ModelConfig) -> None:

@@ -1,7 +1,5 @@
 """The model against transformers' DeepSeek-V3, and against what its parts promise."""
 
-import itertools
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -42,6 +40,12 @@ def oracle(model):
         qk_nope_head_dim=c.head_dim - c.rope_dim, v_head_dim=c.head_dim, rms_norm_eps=1e-6,
         rope_parameters={"rope_type": "default", "rope_theta": c.rope_theta},
     )  # fmt: skip
+    reference = DeepseekV3ForCausalLM(config)
+    reference.load_state_dict(as_deepseek(model.state_dict(), c))
+    return reference.eval()
+
+
+def as_deepseek(ours, c):
     renames = {
         "embed.": "embed_tokens.", "blocks.": "layers.", "attn_norm": "input_layernorm",
         "mlp_norm": "post_attention_layernorm", "attn.": "self_attn.", "q_down": "q_a_proj",
@@ -50,7 +54,6 @@ def oracle(model):
         ".out.": ".o_proj.", "shared": "shared_experts", "router.": "gate.",
         "mlp.router_bias": "mlp.gate.e_score_correction_bias",
     }  # fmt: skip
-    ours = model.state_dict()
     theirs = {"lm_head.weight": ours.pop("head.weight")}
     for old, tensor in ours.items():
         name = old
@@ -62,9 +65,7 @@ def oracle(model):
             name += "_proj" if ".experts." in old else "_proj.weight"
         if not old.endswith("experts.up"):
             theirs[f"model.{name}"] = tensor
-    reference = DeepseekV3ForCausalLM(config)
-    reference.load_state_dict(theirs)
-    return reference.eval()
+    return theirs
 
 
 @pytest.mark.parametrize(
@@ -78,9 +79,9 @@ def test_logits_loss_and_gradients_equal_deepseek_v3(changes):
     torch.testing.assert_close(logits, expected.logits, rtol=0, atol=1e-4)
     torch.testing.assert_close(loss, expected.loss)
     loss.backward(), expected.loss.backward()
-    expected_grad = reference.model.embed_tokens.weight.grad
-    torch.testing.assert_close(model.embed.weight.grad, expected_grad, rtol=0, atol=1e-5)
-    assert all(p.grad.any() for p in model.parameters())
+    gradients = as_deepseek({name: p.grad for name, p in model.named_parameters()}, model.config)
+    expected_gradients = {name: p.grad for name, p in reference.named_parameters()}
+    torch.testing.assert_close(gradients, expected_gradients, rtol=0, atol=2e-5)
 
 
 def test_no_position_sees_the_future():
@@ -205,29 +206,60 @@ def test_experts_compute_only_their_own_tokens_and_idle_ones_get_zero_gradients(
     assert moe.load.sum() == 40 and moe.load[5] == 0 and not moe.experts.up.grad[5].any()
 
 
-def test_the_gpus_padded_experts_equal_the_loop():
-    moe, counts = scrambled().moes[0], torch.tensor([3, 0, 8, 1, 0, 5])
+@pytest.mark.parametrize("tile", [1, 3, 8, 64])
+@pytest.mark.parametrize("counts", [[3, 0, 8, 1, 0, 5], [0, 0, 0, 0, 0, 17], [4, 4, 4, 1, 1, 3]])
+def test_experts_in_tiles_equal_the_loop_and_drop_no_token(counts, tile):
+    moe, counts = scrambled().moes[0], torch.tensor(counts)
     x = torch.randn(17, 32, requires_grad=True)
-    padded, looped = run_padded(moe.experts, x, counts, room=8), moe.run_experts(x, counts)
+    padded, looped = run_padded(moe.experts, x, counts, tile), moe.run_experts(x, counts)
     torch.testing.assert_close(padded, looped, rtol=0, atol=1e-5)
     grads = [torch.autograd.grad(y.sin().sum(), [x, moe.experts.gate]) for y in (padded, looped)]
     torch.testing.assert_close(*grads, rtol=0, atol=1e-4)
 
 
-def test_compiling_breaks_only_at_the_experts_and_never_recompiles():
-    from torch._dynamo.testing import CompileCounter
-    from torch._dynamo.utils import counters
+def test_off_the_cpu_a_step_reads_no_value_and_has_no_complex_number():
+    """The meta device has no values, so reading one is an error."""
+    dtypes = set()
 
-    torch.compiler.reset(), counters.clear()
-    model, backend, graphs = scrambled(), CompileCounter(), []
-    expected = model(tokens(), tokens())[1]
-    model.compile(backend=backend)
-    torch.testing.assert_close(model(tokens(), tokens())[1], expected)
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            dtypes.update(x.dtype for x in args if torch.is_tensor(x))
+            return func(*args, **kwargs or {})
+
+    model, idx = scrambled(n_layer=2).to("meta"), tokens().to("meta")
+    with Watch():
+        model(idx, idx)[1].backward()
+        assert set(model.after_step(100, 0.01)) == {"max_logit", "expert_load"}
+    assert all(p.grad.shape == p.shape for p in model.parameters())
+    assert dtypes <= {torch.float32, torch.int64, torch.bool}
+
+
+@pytest.mark.parametrize("batch, length, n_head", [(3, 24, 4), (1, 1, 1)])
+def test_attention_gets_tensors_aligned_for_cudas_fused_kernels(monkeypatch, batch, length, n_head):
+    numbers, attend = [], F.scaled_dot_product_attention
+
+    def spy(*qkv, **kwargs):
+        for x in qkv:
+            strides = [stride for stride, size in zip(x.stride()[:-1], x.shape) if size > 1]
+            numbers.extend([x.storage_offset(), *strides])
+        return attend(*qkv, **kwargs)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    scrambled(head_dim=24, rope_dim=12, n_head=n_head)(tokens(batch, length))
+    assert numbers and all(number % 8 == 0 for number in numbers)
+
+
+def test_it_compiles_to_one_graph_that_no_routing_recompiles():
+    from torch._dynamo.testing import CompileCounter
+
+    torch.compiler.reset()
+    model, backend = scrambled(n_layer=2), CompileCounter()
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
     for idle in range(3):
-        for moe, expert in itertools.product(model.moes, range(6)):
-            moe.router_bias[expert] = -9.0 * (expert == idle)
-        model(tokens().roll(idle), tokens())[1].backward()
+        model.moes[0].router_bias.copy_(-9.0 * (torch.arange(6) == idle))
+        idx = tokens().roll(idle)
+        loss = compiled(idx, idx)[1]
+        torch.testing.assert_close(loss, model(idx, idx)[1])
+        loss.backward()
         model.after_step(1.0, 0.01)
-        graphs.append(backend.frame_count)
-    assert graphs[0] == graphs[-1] > 0
-    assert counters["graph_break"] and all("disable" in why for why in counters["graph_break"])
+    assert backend.frame_count == 1
