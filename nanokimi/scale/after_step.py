@@ -101,9 +101,9 @@ def on_whole_weights(
             whole[p] = full(world.masters.get(p, p)).to(torch.float32, copy=True)
     with substitute_parameters(whole, world.model):
         stats = without_writing(world.model, after_step)
-    for p, weight in whole.items():
-        if world.updates(p):
-            world.held(p).copy_(weight[world.rows(p)])
+    for weight, clipped in whole.items():
+        if world.updates(weight):
+            world.held(weight).copy_(clipped[world.rows(weight)])
     world.publish(whole)
     return stats
 

@@ -4,14 +4,20 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import cast
 
-import torch
+import torch.distributed as dist
 
 from nanokimi.errors import Interrupted, UserError
 
-LOST = ("closed by peer", "reset by peer", "Broken pipe", "remote process exited")  # gloo and NCCL
-PATIENCE = 10  # seconds
+# The words in which gloo and NCCL say that another rank is gone.
+PEER_LOST = ("closed by peer", "reset by peer", "Broken pipe", "remote process exited")
+GRACE_SECONDS = 10  # how long a rank that is ending waits for the others
+
+gloo_groups: list["dist.ProcessGroup"] = []
+last_barriers: list["dist.Work"] = []
 
 
 def under_torchrun() -> bool:
@@ -26,12 +32,38 @@ def check_environment() -> None:
             raise UserError(f"{name} must be a whole number, not {os.environ[name]!r}: {remedy}")
     if int(os.environ["RANK"]) >= int(os.environ["WORLD_SIZE"]):
         raise UserError(f"RANK must be below WORLD_SIZE: {remedy}")
-    if "MASTER_PORT" not in os.environ and not torch.distributed.is_initialized():
+    if "MASTER_PORT" not in os.environ and not dist.is_initialized():
         raise UserError(f"RANK, WORLD_SIZE and MASTER_ADDR are set, but not MASTER_PORT: {remedy}")
 
 
-def connect(backend: str) -> None:
-    torch.distributed.init_process_group(backend)
+def connect(backend: str) -> "dist.ProcessGroup":
+    """Join the default group, and return a second one for small messages, which stall no GPU."""
+    if not dist.is_initialized():
+        dist.init_process_group(backend)
+        if backend == "gloo":
+            gloo_groups.append(cast(dist.ProcessGroup, dist.group.WORLD))
+    gloo_groups.append(dist.new_group(backend="gloo"))
+    return gloo_groups[-1]
+
+
+def disconnect() -> None:
+    """Leave the job, with gloo's threads finished with Python.
+
+    Such a thread frees a collective's tensors after the caller has gone on, and needs the GIL for
+    that. If Python starts to exit meanwhile, the process aborts, and destroy_process_group does
+    not stop the threads of a group that DDP or a mesh still refers to. A barrier waits for any
+    freeing that has begun, and refers to all other work, so while we keep it no thread frees more.
+    """
+    if not dist.is_initialized():
+        return
+    options = dist.BarrierOptions()
+    options.timeout = timedelta(seconds=GRACE_SECONDS)
+    with suppress(RuntimeError):  # after a second Ctrl-C, the others may never come
+        while gloo_groups:
+            last_barriers.append(gloo_groups.pop().barrier(options))
+            last_barriers[-1].wait()
+    gloo_groups.clear()
+    dist.destroy_process_group()
 
 
 def torchrun_command() -> list[str]:
@@ -52,26 +84,21 @@ def main_process_reports() -> Iterator[None]:
     if not under_torchrun():
         yield
         return
-    follower = os.environ.get("LOCAL_RANK", "0") != "0"
+    reports = os.environ.get("LOCAL_RANK", "0") == "0"
     try:
         yield
     except Interrupted:
-        leave()
-        if not follower:  # a failing status would have torchrun end the speaker mid-sentence
+        disconnect()
+        if reports:  # if the others failed, torchrun would end this one in mid-sentence
             raise
     except (UserError, OSError):
-        if follower:  # if the first rank has met this error too, torchrun ends us meanwhile
-            time.sleep(PATIENCE)
+        if not reports:  # if the first rank has met this error too, torchrun ends us meanwhile
+            time.sleep(GRACE_SECONDS)
         raise
     except RuntimeError as error:
-        if not any(words in str(error) for words in LOST):
+        if not any(words in str(error) for words in PEER_LOST):
             raise
         advice = "error: another rank has stopped. Go on from the last save with --init_from=resume"
-        sys.exit(1 if follower else advice)
+        sys.exit(advice if reports else 1)
     else:
-        leave()
-
-
-def leave() -> None:
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
+        disconnect()

@@ -8,17 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 
-class MasterWeights(torch.optim.Optimizer):
+class MasterWeights(Optimizer):
     """Wrap a fresh optimizer, which then sees fp32 copies in place of the model's parameters.
 
     Wrap before calling model.bfloat16(), and the copies keep every bit of the initial weights.
     `only` limits the copies to some parameters.
     """
 
-    def __init__(self, optimizer: Any, only: Collection[Tensor] | None = None) -> None:
-        self.optimizer, self.only = optimizer, None if only is None else set(only)
+    def __init__(self, optimizer: Optimizer, only: Collection[Tensor] | None = None) -> None:
+        self.optimizer = optimizer
+        self.only = None if only is None else set(only)
         self.masters: dict[Tensor, Tensor] = {}  # by the model's parameter
         for part in getattr(optimizer, "parts", [optimizer]):
             for group in part.param_groups:
@@ -29,12 +31,16 @@ class MasterWeights(torch.optim.Optimizer):
 
     def put_masters_in(self, group: dict[str, Any], state: dict[Tensor, dict]) -> None:
         for i, p in enumerate(group["params"]):
-            if self.only is None or p in self.only:
-                master = p.detach().to(torch.float32, copy=True).requires_grad_(p.requires_grad)
-                group["params"][i] = self.masters[p] = master
-                if p in state:  # Adagrad makes its state before the first step
-                    early = state.pop(p).items()
-                    state[master] = {k: v.float() if torch.is_tensor(v) else v for k, v in early}
+            if self.only is not None and p not in self.only:
+                continue
+            master = p.detach().to(torch.float32, copy=True).requires_grad_(p.requires_grad)
+            self.masters[p] = master
+            group["params"][i] = master
+            if p in state:  # Adagrad makes its state before the first step
+                state[master] = {
+                    name: value.float() if torch.is_tensor(value) else value
+                    for name, value in state.pop(p).items()
+                }
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
@@ -42,7 +48,8 @@ class MasterWeights(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = torch.enable_grad()(closure)() if closure else None
+        with torch.enable_grad():
+            loss = closure() if closure else None
         for p, master in self.masters.items():
             # A weight that is not its master's rounding was edited since the last step, by
             # QK-Clip or a load. Copying the old master over it would undo that.
@@ -57,7 +64,10 @@ class MasterWeights(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
         for p in self.masters:
-            p.grad = None if set_to_none or p.grad is None else p.grad.detach().zero_()
+            if set_to_none:
+                p.grad = None
+            elif p.grad is not None:
+                p.grad = p.grad.detach().zero_()
 
     def state_dict(self) -> dict[str, Any]:
         masters = [master.detach() for master in self.masters.values()]
@@ -71,7 +81,8 @@ class MasterWeights(torch.optim.Optimizer):
             raise ValueError("the saved master weights do not have the parameters' shapes")
         self.optimizer.load_state_dict(inner)
         for (p, master), value in zip(self.masters.items(), saved or []):
-            p.copy_(master.copy_(value))
+            master.copy_(value)
+            p.copy_(master)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("optimizer", "only", "masters")}

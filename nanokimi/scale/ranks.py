@@ -36,9 +36,7 @@ class Ranks(World):
         self.size = int(os.environ["WORLD_SIZE"])
         self.ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         super().__init__(cfg)
-        if not dist.is_initialized():
-            launch.connect("nccl" if self.device.type == "cuda" else "gloo")
-        self.hosts = dist.new_group(backend="gloo")  # for small messages, which stall no GPU
+        self.hosts = launch.connect("nccl" if self.device.type == "cuda" else "gloo")
         settings = vars(cfg) | {"device": self.device.type, "dtype": self.dtype}
         del settings["dataset"]  # the text may lie elsewhere, if it is the same text
         self.agree(settings)
@@ -142,3 +140,20 @@ class Ranks(World):
                 _, loss = self.model(*self.on_device(rows))
             if loss.requires_grad:
                 self.scaler.scale(0 * loss).backward()
+
+    def trial_pass(self) -> bool:
+        """Whether a single token leaves any parameter without a gradient, as it would an expert."""
+        self.idle_pass(np.zeros((1, 2), np.int64))
+        unused = [p for p in self.model.parameters() if p.requires_grad and p.grad is None]
+        self.model.zero_grad()
+        return self.any(bool(unused))
+
+    def refuse_unused(self, unused: set[Tensor]) -> None:
+        """After a step's passes, in a model whose trial pass used every parameter."""
+        if not unused or all(p.grad is None for p in self.model.parameters()):
+            return  # all is well, or there was no backward pass
+        name = next(name for name, p in self.model.named_parameters() if p in unused)
+        raise UserError(
+            f"{name} gets a gradient only now and then, so the ranks would wait for each other: "
+            "add 0 times its sum to the model's loss, or train without torchrun"
+        )

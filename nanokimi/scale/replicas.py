@@ -8,14 +8,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from nanokimi.errors import UserError
 from nanokimi.scale.moments import DTYPES
 from nanokimi.scale.optimizers import parts
 from nanokimi.scale.ranks import Ranks
@@ -61,13 +59,11 @@ class Replicas(Ranks):
         optimizers[-1].register_step_post_hook(lambda *_: self.publish(self.owners))
 
     def start_ddp(self) -> None:
-        trainable = [p for p in self.model.parameters() if p.requires_grad]
-        self.unused: set[Tensor] = set(trainable)  # in the current pass
-        for p in trainable:
+        find_unused = self.trial_pass()  # looking slows every pass, so only such a model pays
+        self.trainable = [p for p in self.model.parameters() if p.requires_grad]
+        self.unused: set[Tensor] = set()  # so far in this pass
+        for p in self.trainable:
             p.register_hook(partial(self.on_gradient, p))
-        # Looking for unused parameters slows every pass, so only a model that has some pays.
-        self.trial_pass()
-        find_unused = self.any(bool(self.unused))
 
         # DDP gets the parameters and the forward pass, and leaves the model its own object.
         shell = nn.Module()
@@ -79,33 +75,19 @@ class Replicas(Ranks):
         self.model.forward = self.ddp.forward  # type: ignore[method-assign]
         # DDP regroups the gradients after its first pass, which changes how their sums round.
         # Have that pass now, so that a resumed run's first step is like any other.
-        with self.one_pass(last=True):
-            self.trial_pass()
+        self.trial_pass()
 
     def on_gradient(self, p: Tensor, grad: Tensor | None) -> Tensor | None:
         self.unused.discard(p)
         return None if grad is None else grad * self.size  # DDP divides by it, and we want the sum
 
-    def trial_pass(self) -> None:
-        self.idle_pass(np.zeros((1, self.cfg.block_size + 1), np.int64))
-        self.model.zero_grad()
-
     @contextmanager
     def one_pass(self, last: bool) -> Iterator[None]:
-        self.unused = {p for p in self.owners if p.requires_grad}
+        self.unused = set(self.trainable)
         with nullcontext() if last else self.ddp.no_sync():
             yield
         if last and torch.is_grad_enabled() and not self.ddp.find_unused_parameters:
-            self.refuse_unused()
-
-    def refuse_unused(self) -> None:
-        """DDP would wait for such a gradient for ever."""
-        names = [name for name, p in self.model.named_parameters() if p in self.unused]
-        if names and any(p.grad is not None for p in self.owners):
-            raise UserError(
-                f"{names[0]} gets a gradient in some passes but not in others: add "
-                "0 * its sum to the loss in the model, or train without torchrun"
-            )
+            self.refuse_unused(self.unused)
 
     def updates(self, p: Tensor) -> bool:
         return self.cfg.zero_stage == 0 or self.saves(p)

@@ -18,9 +18,10 @@ from torch.optim import Optimizer
 from nanokimi.errors import UserError
 from nanokimi.scale.blocks import find_blocks
 from nanokimi.scale.moments import State
-from nanokimi.scale.muon import cut_like, shard_muon
+from nanokimi.scale.muon import cut_like, update_by_rows
 from nanokimi.scale.optimizers import is_ours, parts
 from nanokimi.scale.ranks import Ranks
+from nanokimi.scale.unused import UnusedParameters
 
 # These treat each number alone, so that some rows of a matrix are as good to them as all.
 ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adadelta", "Adagrad")
@@ -29,6 +30,7 @@ ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "A
 class Shards(Ranks):
     is_sharded = True
     in_a_pass = False
+    unused: UnusedParameters | None = None
 
     def move(self, model: nn.Module) -> None:
         stage = self.cfg.zero_stage
@@ -54,6 +56,10 @@ class Shards(Ranks):
             unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
             self.units.append(unit)
         model.register_forward_hook(self.after_forward)
+        has_unused = self.trial_pass()
+        self.reshard()
+        if has_unused:
+            self.unused = UnusedParameters(model, (*blocks, model))
 
     def place_optimizer(self, optimizer: Optimizer) -> Optimizer:
         elementwise = [getattr(torch.optim, name) for name in ELEMENTWISE]
@@ -64,12 +70,14 @@ class Shards(Ranks):
             )
         optimizer = super().place_optimizer(optimizer)
         for muon in filter(is_ours, parts(optimizer)):
-            shard_muon(muon)
+            update_by_rows(muon, self.moments)
         return optimizer
 
     @contextmanager
     def one_pass(self, last: bool) -> Iterator[None]:
         self.units[-1].set_reshard_after_backward(last or self.cfg.zero_stage == 3)
+        if self.unused:
+            self.unused.before_pass()
         self.in_a_pass = True
         try:
             yield
@@ -77,6 +85,15 @@ class Shards(Ranks):
             self.in_a_pass = False
         if last:  # an evaluation has no backward pass to release the weights
             self.reshard()
+        if last and torch.is_grad_enabled():
+            self.handle_unused()
+
+    def handle_unused(self) -> None:
+        if self.unused:
+            self.unused.drop_gradients(used_by_rank=self.gather(self.unused.used))
+        else:
+            trainable = [p for p in self.model.parameters() if p.requires_grad]
+            self.refuse_unused({p for p in trainable if p.grad is None})
 
     def after_forward(self, *_: object) -> None:
         if not (self.in_a_pass or torch.is_grad_enabled()):  # nor has a call on its own
