@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import nanokimi
 import optimizer
@@ -89,45 +90,46 @@ def serve(env, store, pipe):
 
 def observed(cfg):
     """Train, with expert 0 kept idle, and say what this rank did and held."""
-    seen = dict(matrices=0, sent=0, gradients=0)
-    build, orthogonalize = train.build_model, optimizer.newton_schulz
-    swap, finish, clip = dist.all_to_all_single, Run.finish, scale.World.clip_grad_norm
+    stats = dict(matrices=0, sent=0, gradients=0)
+    place, orthogonalize = scale.World.place, optimizer.newton_schulz
+    all_to_all, finish = dist.all_to_all_single, Run.finish
+    models = []
 
-    def build_model(*arguments):
-        model = build(*arguments)
+    def placing(world, model):
+        models.append(model)
         for moe in model.moes:
             moe.router_bias[0] = -10
-        return model
+        return place(world, model)
 
-    def newton_schulz(stack, *arguments):
-        seen["matrices"] += len(stack)
-        return orthogonalize(stack, *arguments)
+    def newton_schulz(stack, *arguments, **options):
+        stats["matrices"] += len(stack)
+        return orthogonalize(stack, *arguments, **options)
 
     def all_to_all_single(received, parts, **arguments):
-        seen["sent"] += parts.numel()
-        return swap(received, parts, **arguments)
+        stats["sent"] += parts.numel()
+        return all_to_all(received, parts, **arguments)
 
-    def clip_grad_norm(world, model, max_norm):
-        seen["gradients"] = sum(scale.local(p.grad).nbytes for p in model.parameters())
-        return clip(world, model, max_norm)
+    def count_gradients(*_):
+        grads = [p.grad for p in models[-1].parameters() if p.grad is not None]
+        stats["gradients"] = max(stats["gradients"], sum(scale.local(g).nbytes for g in grads))
 
-    def finishing(run, evaluation):
+    def finishing(run, *arguments):
         weights = [scale.local(p).detach() for p in run.model.parameters()]
-        seen["weights"] = sum(w.nbytes for w in weights)
-        seen["masters"] = sum(master.nbytes for master in run.world.masters.values())
-        seen["state"] = report.state_bytes(run.optimizer)
-        seen["checksum"] = sum(w.double().square().sum().item() for w in weights)
-        return finish(run, evaluation)
+        stats["weights"] = sum(w.nbytes for w in weights)
+        stats["masters"] = sum(master.nbytes for master in run.world.masters.values())
+        stats["state"] = report.state_bytes(run.optimizer)
+        stats["checksum"] = sum(w.double().square().sum().item() for w in weights)
+        return finish(run, *arguments)
 
     with (
-        mock.patch.object(train, "build_model", build_model),
+        mock.patch.object(scale.World, "place", placing),
         mock.patch.object(optimizer, "newton_schulz", newton_schulz),
         mock.patch.object(dist, "all_to_all_single", all_to_all_single),
-        mock.patch.object(scale.World, "clip_grad_norm", clip_grad_norm),
         mock.patch.object(Run, "finish", finishing),
+        register_optimizer_step_pre_hook(count_gradients),
     ):
         result = train.train(cfg)
-    return result | seen
+    return result | stats
 
 
 def stopped(cfg, step, rank):
@@ -145,22 +147,37 @@ def stopped(cfg, step, rank):
 
 def overflowing(cfg, step):
     """One number of the last rank's gradient is infinite at this step."""
-    backward, seed_dropout, steps = scale.World.backward, scale.World.seed_dropout, [0]
+    seed_dropout, hooks = scale.World.seed_dropout, []
 
-    def counting(world, at):
-        steps.append(at)
+    def spoil(grad):
+        return grad.flatten().index_fill(0, torch.tensor(0), torch.inf).view_as(grad)
+
+    def before_head(head, _):
+        hooks.append(head.weight.register_hook(spoil))  # FSDP2 has gathered it by now
+
+    def starting_a_step(world, at):
+        while hooks:
+            hooks.pop().remove()
+        if (at, world.rank) == (step, world.size - 1):
+            hooks.append(world.model.head.register_forward_pre_hook(before_head))
         seed_dropout(world, at)
 
-    def spoiled(world, loss):
-        def spoil(grad):
-            if (steps[-1], world.rank) == (step, world.size - 1):
-                return grad.flatten().index_fill(0, torch.tensor(0), torch.inf).view_as(grad)
-
-        with world.model.head.weight.register_hook(spoil):
-            backward(world, loss)
-
-    with mock.patch.multiple(scale.World, backward=spoiled, seed_dropout=counting):
+    with mock.patch.object(scale.World, "seed_dropout", starting_a_step):
         return observed(cfg)
+
+
+def failing_on_one_rank(cfg):
+    """What each rank is told when a job fails on rank 1, with an error that cannot be pickled."""
+    world = scale.join(cfg)
+
+    def job():
+        if world.rank == 1:
+            raise KeyError("a bug", lambda: None)
+
+    try:
+        world.each(job)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
 
 
 def compiled(cfg):

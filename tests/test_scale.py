@@ -2,12 +2,14 @@
 
 import os
 import re
+import shutil
 import sys
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 import pytest
+import scale_edits as edits
 import torch
 from conftest import ROOT
 from scale_worker import (
@@ -15,6 +17,7 @@ from scale_worker import (
     compiled,
     each_its_own,
     example,
+    failing_on_one_rank,
     observed,
     overflowing,
     stopped,
@@ -23,8 +26,11 @@ from scale_worker import (
 )
 
 import sample
+from nanokimi import scale
 from nanokimi.errors import Diverged, Interrupted, UserError
 from nanokimi.run import checkpoint, report
+from optimizer import Muon
+from train import Settings, train
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loopback device")
 
@@ -40,7 +46,9 @@ STAGES = range(4)
 def matrix(names, *axes, quick):
     """Every combination of the axes, of which CI runs only the quick ones."""
     cases = list(product(*axes)) if os.environ.get("NANOKIMI_FULL") else quick
-    return pytest.mark.parametrize(names.split(), cases, ids=str)
+    return pytest.mark.parametrize(
+        names.split(), cases, ids=lambda x: getattr(x, "__name__", str(x))
+    )
 
 
 @pytest.fixture(scope="module")
@@ -232,6 +240,133 @@ def test_the_shipped_plug_ins_run_at_stage_1(hard, ranks, optimizer):
     assert many[0]["val_loss"] == pytest.approx(one["val_loss"], abs=0.01)
     ranks[2](stopped, moved, 2, 0), ranks[2](observed, replace(moved, init_from="resume"))
     assert_same(moved, straight, atol=0)
+
+
+# The losses of steps 4 to 6 and the validation loss, when commit bfb6d58 resumed each of its own
+# runs on one process in fp32. The runs are never regenerated.
+RELEASED_RUNS = {
+    "fp8": [2.397573, 2.270063, 2.167225, 2.107587],
+    "2_ranks_stage_1_masters": [2.397188, 2.270854, 2.167675, 2.107492],
+    "3_ranks_stage_3_fp8": [2.397048, 2.271500, 2.168401, 2.107747],
+}
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("name", RELEASED_RUNS)
+def test_a_released_run_resumes(hard, ranks, text, tmp_path, name, size):
+    run = shutil.copytree(ROOT / "tests" / "format1_scale" / name, tmp_path / "run")
+    changes = dict(init_from="resume", out_dir=str(run), dataset=str(text), master_weights=False)
+    changes |= dict(first_moment_dtype="float32", second_moment_dtype="float32")
+    cfg = Settings(**checkpoint.find(run).settings | changes)
+    result = ranks[size](train, cfg)[0]
+    losses = [line["loss"] for line in lines(cfg)[3:]]
+    assert [*losses, result["val_loss"]] == pytest.approx(RELEASED_RUNS[name], abs=1e-4)
+
+
+def assert_close(ours, expected, atol=1e-4):
+    torch.testing.assert_close(*map(as_tensors, (ours, expected)), rtol=0, atol=atol)
+
+
+def as_tensors(results):
+    return {name: torch.tensor(value) for name, value in results.items()}
+
+
+def distance(ours, theirs):
+    return max((x - as_tensors(theirs)[name]).abs().max() for name, x in as_tensors(ours).items())
+
+
+@pytest.fixture
+def bare(tiny):
+    """Settings for scale_edits.plain_loop, whose 5 rows leave one of 2 ranks an idle pass."""
+    return lambda **changes: tiny(**dict(block_size=8, batch_size=1, qk_clip=0.1) | changes)
+
+
+STAGE_EDITS = [edits.NormalisedDirection, edits.CentredOrthogonalize, edits.CautiousUpdate]
+
+
+@matrix(
+    "muon size stage", [*STAGE_EDITS, edits.unstaged_muon], (2, 3), (1, 2, 3),
+    quick=[*[(muon, 2, 3) for muon in STAGE_EDITS], (edits.unstaged_muon, 2, 2)],
+)  # fmt: skip
+def test_an_edit_to_muon_holds_on_shards(bare, ranks, muon, size, stage):
+    cfg = bare(zero_stage=stage, batch_size=3)
+    expected = edits.plain_loop(cfg, edits.k2, muon)
+    assert distance(expected, edits.plain_loop(cfg)) > 0.003  # the edit matters
+    assert_close(ranks[size](edits.plain_loop, cfg, edits.k2, muon)[0], expected)
+
+
+@matrix("muon size", STAGE_EDITS, (1, 2), quick=[(edits.NormalisedDirection, 2)])
+def test_an_edit_to_muon_holds_with_small_moments(bare, ranks, muon, size):
+    cfg = bare(zero_stage=2, batch_size=5)
+    expected = edits.plain_loop(cfg, edits.Bare, muon)
+    small = replace(cfg, first_moment_dtype="bfloat16")
+    error = distance(ranks[size](edits.plain_loop, small, edits.Bare, muon)[0], expected)
+    assert 1e-6 < error < distance(edits.plain_loop(cfg, edits.Bare), expected) / 3
+
+
+@matrix(
+    "model stage", (edits.Bare, edits.Sparse, edits.own_clip), STAGES,
+    quick=[(edits.Bare, 3), (edits.Sparse, 1), (edits.Sparse, 3), (edits.own_clip, 2)],
+)  # fmt: skip
+def test_someone_elses_model_matches_one_process(bare, ranks, model, stage):
+    cfg = bare(zero_stage=stage, activation_checkpointing=model is edits.Sparse and stage % 2 == 1)
+    expected = edits.plain_loop(cfg, model)
+    for result in ranks[2](edits.plain_loop, cfg, model):
+        assert_close(result, expected)
+
+
+@matrix("size stage", (1, 2), (1, 3), quick=[(1, 1), (2, 1)])
+def test_a_models_own_clipping_reaches_the_masters(bare, ranks, size, stage):
+    cfg = bare(learning_rate=0, qk_clip=1000, batch_size=5, master_weights=True, zero_stage=stage)
+    name = "blocks.0.attn.kv_down.weight"
+    start = torch.tensor(edits.plain_loop(cfg)[name])
+    shrunk = torch.tensor(ranks[size](edits.plain_loop, cfg, edits.own_clip)[0][name])
+    torch.testing.assert_close(shrunk, 0.999**3 * start)  # steps that bf16 would round away
+
+
+@matrix("size stage dtype", (1, 2), (1, 3), ("float32", "bfloat16"), quick=[(1, 1, "bfloat16")])
+def test_someone_elses_model_runs_with_masters(bare, ranks, size, stage, dtype):
+    expected = edits.plain_loop(bare(), edits.Sparse)
+    cfg = bare(master_weights=True, zero_stage=stage, dtype=dtype)
+    result = ranks[size](edits.plain_loop, cfg, edits.Sparse)[0]
+    assert result["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.05)
+
+
+def test_what_a_model_cannot_do_is_refused_by_name(bare, ranks):
+    with pytest.raises(UserError, match="activation_checkpointing .* no `blocks`"):
+        edits.plain_loop(bare(activation_checkpointing=True), edits.Bare)
+    with pytest.raises(UserError, match="after_step changes hidden.weight"):
+        edits.plain_loop(bare(master_weights=True), edits.Shrinking)
+    for error in ranks[2](edits.plain_loop, bare(zero_stage=2), edits.Shrinking):
+        assert isinstance(error, UserError) and "after_step needs whole weights" in str(error)
+
+
+@matrix("size stage dtype", (1, 2), (1, 3), ("float32", "float16"), quick=[(2, 1, "float16")])
+def test_the_released_loop_makes_the_same_steps(bare, ranks, size, stage, dtype):
+    cfg = bare(zero_stage=stage, dtype=dtype)
+    ours = ranks[size](edits.plain_loop, cfg, edits.Bare)
+    assert ranks[size](edits.plain_loop, cfg, edits.Bare, Muon, True) == ours
+
+
+def test_a_bug_on_one_rank_reaches_the_others(bare, ranks):
+    told, own = ranks[2](failing_on_one_rank, bare())
+    assert own.startswith("KeyError")
+    assert "rank 1 failed" in told and "a bug" in told
+
+
+@pytest.mark.parametrize(
+    "name, value, words",
+    [
+        ("MASTER_PORT", None, "not MASTER_PORT"),
+        ("WORLD_SIZE", "two", "WORLD_SIZE must be a whole number"),
+        ("RANK", "1", "RANK must be below WORLD_SIZE"),
+    ],
+)
+def test_half_a_torchrun_environment_is_named(bare, monkeypatch, name, value, words):
+    job = dict(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0") | {name: value}
+    monkeypatch.setattr(os, "environ", {key: text for key, text in job.items() if text})
+    with pytest.raises(UserError, match=words):
+        scale.join(bare())
 
 
 PLUGIN = """

@@ -52,15 +52,15 @@ def stepper(cfg):
     cfg = cfg.resolved()
     world = scale.join(cfg)
     model = world.place(build_model(cfg, 32))
-    optimizer = world.adapt(build_optimizer(model, cfg))
+    optimizer = world.place_optimizer(build_optimizer(model, cfg))
     rows = np.random.default_rng(0).integers(32, size=(cfg.batch_size, cfg.block_size + 1))
 
     def step():
         for x, y in world.micro_batches(rows):
-            with world.autocast():
+            with torch.autocast("cuda", world.dtype):
                 loss = model(x, y)[1]
-            world.backward(loss)
-        world.clip_grad_norm(model, 1.0)
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         model.after_step(cfg.qk_clip, cfg.balance_rate)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from conftest import ROOT
 from safetensors.torch import load_file
+from scale_worker import compiled, observed
 from torch import nn
 
 from nanokimi import MasterWeights, Muon, scale, shard_muon
@@ -32,7 +33,7 @@ def rng(seed=0):
 def prepared(cfg):
     world = scale.join(cfg := cfg.resolved())
     model = world.place(build_model(cfg, 32))
-    return world, model, world.adapt(build_optimizer(model, cfg))
+    return world, model, world.place_optimizer(build_optimizer(model, cfg))
 
 
 @pytest.mark.parametrize("dtype, bits", [(FP8, torch.uint8), (torch.bfloat16, torch.int16)])
@@ -68,7 +69,7 @@ def test_a_slow_average_does_not_stall(tiny, first):
     """With beta = 0.999, rounding to nearest, or with the same noise each step, gets stuck."""
     slow = dict(beta1=0.999, beta2=0.999, first_moment_dtype=first, second_moment_dtype="bfloat16")
     world, p = scale.join(cfg := tiny(optimizer="adamw", **slow)), nn.Parameter(torch.ones(4096))
-    optimizer = world.adapt(build_optimizer(nn.ParameterList([p]), cfg))
+    optimizer = world.place_optimizer(build_optimizer(nn.ParameterList([p]), cfg))
     p.grad = torch.linspace(1, 1.3, 4096)
     for _ in range(1000):
         optimizer.step()
@@ -125,7 +126,7 @@ def test_updates_too_small_for_bf16_add_up_in_the_masters(tiny, dtype):
     gain, tokens = model.norm.weight, torch.randint(32, (4, 16), generator=rng())
     assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
     for step in range(30):
-        with world.autocast():
+        with torch.autocast("cpu", world.dtype, enabled=dtype != "float32"):
             loss = model(tokens, tokens)[1]
         loss.backward()
         optimizer.step()
@@ -133,6 +134,13 @@ def test_updates_too_small_for_bf16_add_up_in_the_masters(tiny, dtype):
         assert step or ((gain == 1).all() and (world.held(gain) != 1).all())
     assert (gain != 1).any() and torch.equal(gain, world.held(gain).bfloat16())
     assert model.moes[0].router_bias.dtype == torch.float32
+
+
+def test_compiling_with_widened_weights_trains_and_says_that_it_does_nothing(tiny, capsys):
+    both = dict(master_weights=True, activation_checkpointing=True, max_iters=2)
+    eager = observed(tiny("eager", **both))
+    assert compiled(tiny("compiled", **both))["val_loss"] == eager["val_loss"]
+    assert "compile does nothing" in capsys.readouterr().err
 
 
 def test_master_weights_refuse_fp16(tiny):

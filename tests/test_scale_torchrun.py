@@ -124,3 +124,30 @@ def test_an_error_is_said_once(torchrun, settings, bad):
     error = agent.communicate(timeout=120)[1]
     assert agent.returncode and "[rank" not in error
     assert len(re.findall("^error: (there is no setting|training diverged)", error, re.M)) == 1
+
+
+# Gloo's threads get the CPU last and the GIL seldom, as on a busy machine. Without the barrier of
+# launch.disconnect, about half of these jobs abort as Python exits.
+STARVED = """
+import os, pathlib, sys, torch
+from nanokimi import scale
+from train import Settings
+
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+sys.setswitchinterval(1)
+with scale.main_process_reports():
+    world = scale.join(Settings(device="cpu"))
+    for task in pathlib.Path("/proc/self/task").iterdir():
+        if "pt_gloo" in (task / "comm").read_text():
+            os.setpriority(os.PRIO_PROCESS, int(task.name), 19)
+    world.each(lambda: None)
+"""
+
+
+@full
+@pytest.mark.parametrize("attempt", range(4))
+def test_a_finished_job_exits_cleanly_on_a_busy_machine(torchrun, tmp_path, attempt):
+    (tmp_path / "job.py").write_text(STARVED)
+    agent = torchrun("--nproc_per_node=2", "job.py")
+    error = agent.communicate(timeout=120)[1]
+    assert agent.returncode == 0, error
