@@ -9,7 +9,7 @@ import torch
 from data import tokenizer as tokenizers
 from model import Kimi, ModelConfig
 from nanokimi.errors import UserError
-from nanokimi.run import checkpoint
+from nanokimi.run import checkpoint, probe
 
 WORDS = [*"ab1_,.' \n\t\r\x1c\x85\xa0é\u0301天，。कि🙂\0Ġ"]
 WORDS += ["aaa", "  ", " the", "'ll", " .", "<|endoftext|>"]
@@ -45,6 +45,9 @@ def random_model(tokenizer, **shape):
 def save(run, model, tokenizer, step=1):
     meta = dict(step=step, best={"step": 1}, settings={}, tokenizer=tokenizer.to_dict())
     meta["model"] = asdict(model.config)
+    tokens = probe.fixed_tokens(model.config.vocab_size, model.config.block_size)
+    logits = probe.logits_of(model, torch.tensor([tokens]))[0]
+    meta["probe"] = asdict(probe.of_logits(tokens, logits))
     checkpoint.save(run, meta, model, torch.optim.SGD(model.parameters()))
     return str(run)
 

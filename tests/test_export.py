@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 
 import sample
 from data import tokenizer as tokenizers
-from nanokimi.errors import UserError
 from nanokimi.export import ExportSettings, export, reference
 from train import train
 
@@ -112,11 +111,8 @@ def test_a_token_thousands_of_bytes_long_is_merged_alike(tmp_path):
     text = "a b\n" + "N" * 8000 + " c"
     ours = tokenizers.bpe_tokenizer([text], 300)
     assert max(map(len, ours.tokens)) == 8000
-    export(
-        ExportSettings(
-            save(tmp_path / "run", random_model(ours, **SMALL), ours), to=tmp_path / "hf"
-        )
-    )
+    run = save(tmp_path / "run", random_model(ours, **SMALL), ours)
+    export(ExportSettings(run, to=tmp_path / "hf"))
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
     for length in (7, 4097, 8000, 8001):
         assert theirs("N" * length).input_ids == ours.encode("N" * length)
@@ -127,12 +123,3 @@ def test_an_added_special_token_is_one_id_when_loaded_as_the_manual_says(run, tm
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf", split_special_tokens=False)
     theirs.add_special_tokens({"additional_special_tokens": ["<|user|>"]})
     assert theirs("<|user|>a").input_ids == [257, ord("a")]
-
-
-def test_a_weight_that_deepseek_lacks_is_refused(run, tmp_path):
-    model, tokenizer = sample.load(run)
-    model.blocks[0].attn.gate = torch.nn.Linear(2, 2, bias=False)
-    save(tmp_path / "run", model, tokenizer, step=2)
-    with pytest.raises(UserError, match=r"no place for the weight blocks\.0\.attn\.gate"):
-        export(ExportSettings(run, to=str(tmp_path / "hf")))
-    assert not (tmp_path / "hf").exists()

@@ -86,7 +86,7 @@ def test_a_bad_destination_is_refused_before_the_run_is_read(to, tmp_path, monke
 
 @pytest.mark.parametrize("checkpoint", ["", "last"])
 def test_an_unknown_checkpoint_is_refused(checkpoint, run, tmp_path):
-    with pytest.raises(UserError, match="latest, best"):
+    with pytest.raises(UserError, match="latest or best"):
         export(ExportSettings(run, checkpoint, str(tmp_path / "hf")))
 
 

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Literal
 
 from nanokimi.errors import UserError, note
+from nanokimi.export.checked import as_deepseek
 from nanokimi.export.destination import Destination, write_folder
 from nanokimi.export.tokenizer import Json, tokenizer_config, tokenizer_json
-from nanokimi.export.weights import Tensors, config_json, rename
+from nanokimi.export.weights import Tensors
 from nanokimi.run import checkpoint
 
 
@@ -28,16 +29,12 @@ class ExportSettings:
 def export(cfg: ExportSettings) -> None:
     # 1. Refuse what can be refused before any weights are read.
     destination = _choose_destination(os.fspath(cfg.to))
-    if cfg.checkpoint not in ("latest", "best"):
-        raise UserError(f"checkpoint must be one of latest, best, not {cfg.checkpoint!r}")
     run = checkpoint.find_run(cfg.out_dir)
     _check_outside_checkpoints(destination.path, run)
 
-    # 2. Turn the model into DeepSeek-V3.
-    saved = checkpoint.find(run, cfg.checkpoint)
-    with saved.reading():
-        weights = rename(saved.weights(), saved.model_config)
-        config = config_json(saved.model_config, saved.tokenizer["eot"])
+    # 2. Turn the model into DeepSeek-V3, and check that its logits are still the same.
+    saved, weights = checkpoint.load(run, cfg.checkpoint)
+    config, weights = as_deepseek(saved, weights)
 
     # 3. Write it.
     if destination.is_file:

@@ -11,7 +11,7 @@ from nanokimi.export.gguf_tokenizer import Vocabulary, vocabulary
 from nanokimi.export.tokenizer import Json
 from nanokimi.export.weights import Tensors
 
-MAX_LAYERS = 511
+MAX_LAYERS = 512
 MAX_EXPERTS = 512
 LITE_LAYERS = (26, 27)  # llama.cpp takes a model this deep for DeepSeek-V2-Lite, with no q_rank
 

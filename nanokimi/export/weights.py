@@ -10,6 +10,8 @@ from nanokimi.export.tokenizer import Json
 
 Tensors = dict[str, Tensor]
 
+ONLY_STOCK = "Only a model with the architecture that model.py came with can be exported"
+
 NAMES = {
     "embed.weight": "model.embed_tokens.weight",
     "norm.weight": "model.norm.weight",
@@ -120,7 +122,4 @@ def _their_name(name: str) -> str:
     block = re.fullmatch(r"blocks\.(\d+)\.(.+)", name)
     if block and block[2] in BLOCK_NAMES:
         return f"model.layers.{block[1]}.{BLOCK_NAMES[block[2]]}"
-    raise UserError(
-        f"DeepSeek-V3 has no place for the weight {name}: only a model with the "
-        "architecture that model.py came with can be exported"
-    )
+    raise UserError(f"DeepSeek-V3 has no place for the weight {name}. {ONLY_STOCK}")
