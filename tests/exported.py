@@ -43,7 +43,7 @@ def random_model(tokenizer, **shape):
 
 
 def save(run, model, tokenizer, step=1):
-    meta = dict(step=step, best={"step": 1}, settings={}, tokenizer=tokenizer.to_dict())
+    meta = dict(step=step, best={"step": 1}, settings={"seed": 0}, tokenizer=tokenizer.to_dict())
     meta["model"] = asdict(model.config)
     tokens = probe.fixed_tokens(model.config.vocab_size, model.config.block_size)
     logits = probe.logits_of(model, torch.tensor([tokens]))[0]
