@@ -1,4 +1,4 @@
-"""The methods of `world` that a copy of the released train.py calls."""
+"""What a copy of the released train.py calls in `scale` and on its `world`."""
 
 import math
 from typing import TYPE_CHECKING, Any, cast
@@ -7,8 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from nanokimi.scale.launch import main_process_reports
+from nanokimi.scale.tensors import full
+
 if TYPE_CHECKING:
     from nanokimi.scale import World
+
+one_voice = main_process_reports
 
 
 class ReleasedMethods:
@@ -31,8 +36,6 @@ class ReleasedMethods:
 
     def clip_grad_norm(self, model: nn.Module, max_norm: float) -> Tensor:
         """Returns the norm from before. A max_norm of 0 clips nothing."""
-        from nanokimi.scale import full
-
         self.scaler.unscale_(self.optimizer)
         return full(nn.utils.clip_grad_norm_(model.parameters(), max_norm or math.inf))
 

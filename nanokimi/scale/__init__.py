@@ -6,6 +6,7 @@ Start with world.py, the one-process case, which ranks.py, replicas.py and shard
 
 from typing import TYPE_CHECKING
 
+from nanokimi._released.world import one_voice as one_voice
 from nanokimi.scale.holder import Holder
 from nanokimi.scale.launch import main_process_reports, under_torchrun
 from nanokimi.scale.optimizers import is_ours, parts
@@ -23,12 +24,9 @@ __all__ = [
     "join",
     "local",
     "main_process_reports",
-    "one_voice",
     "parts",
     "under_torchrun",
 ]
-
-one_voice = main_process_reports  # its released name
 
 
 def join(cfg: "Settings") -> World:

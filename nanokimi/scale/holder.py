@@ -66,6 +66,3 @@ class Holder:
         stored: State = {}
         self.moments.store(state, stored)
         return stored
-
-    def stow(self, p: Tensor, state: State) -> State:
-        return self.restore_state(p, state)
