@@ -480,7 +480,7 @@ def outer_parameters(model: nn.Module) -> set[Tensor]:
 
 def _head_parameters(model: nn.Module) -> set[Tensor]:
     head_names = {"head", "lm_head", "classifier", "score"}
-    named = set()
+    named: set[Tensor] = set()
     for name, p in model.named_parameters(remove_duplicate=False):  # a tied head counts
         modules = name.split(".")[:-1]
         if p.ndim >= 2 and (name in head_names or head_names.intersection(modules)):

@@ -81,8 +81,8 @@ def run(
     key = ("fused", backend, dtype, G.device, G.dtype, G.shape)
     if key not in winners:
         # Not G itself, which may be zero, or of so low a rank that rounding fills its update.
-        generator = torch.Generator(G.device).manual_seed(0)
-        sample = G.new_empty(G.shape).normal_(generator=generator)
+        generator = torch.Generator().manual_seed(0)  # the run's own random numbers stay put
+        sample = torch.randn(G.shape, generator=generator, device="cpu").to(G)
 
         def trial(candidate: Product) -> Tensor:
             return candidate(sample, triples, eps, dtype)

@@ -5,6 +5,7 @@ import torch
 from spectra import decaying, exact, relative_error
 
 import bench
+from nanokimi import launches
 from optimizer import Muon
 
 
@@ -30,7 +31,44 @@ def test_every_table_is_printed_and_written(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(bench, "seconds", lambda jobs, *_: dict.fromkeys(jobs, 1.0))
     bench.bench(bench.BenchSettings(device="cpu", json=str(tmp_path / "bench.json")))
     results, out = json.loads((tmp_path / "bench.json").read_text()), capsys.readouterr().out
-    for title in ("training", "sampling", "newton_schulz", "optimizers"):
+    for title in ("training", "sampling", "newton_schulz", "optimizers", "launches"):
         assert results[title] and f"\n{title}\n" in out
     for row in results["newton_schulz"]:
         assert 0.01 < row["error"] < 0.3 if "bf16" in row["back end"] else 0 < row["error"] < 1e-3
+    summary = out.split("To paste into a bug report:\n\n")[1].splitlines()
+    assert all(line.count("|") == 3 for line in summary)
+    assert any(torch.__version__ in line for line in summary)
+
+    counts = {row["part"]: row for row in results["launches"]}
+    assert counts["optimizer"]["launches"] <= 65 < counts["optimizer, torch back end"]["launches"]
+    assert not any(row["reads"] for row in counts.values())
+
+
+def test_a_4_gb_card_skips_what_it_cannot_hold(monkeypatch, capsys):
+    def time_optimizers(name, shapes, device):
+        if "384" in name:  # the estimate can be wrong
+            raise torch.OutOfMemoryError
+        return [name]
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (3.2e9, 4e9))
+    monkeypatch.setattr(bench, "time_optimizers", time_optimizers)
+    assert bench.bench_optimizers(torch.device("cuda")) == ["small, with experts"]
+    assert "skipping 6 GPT-2 blocks of 2048" in capsys.readouterr().err
+
+
+def count(job):
+    with launches.Counter() as counter:
+        job()
+    return counter.launches, counter.reads
+
+
+def test_launches_and_reads_are_counted_as_cuda_makes_them():
+    x = torch.empty(2, 4, 4, device="meta")
+    assert count(lambda: (x.mT[0] + 1).view(4, 4)) == (1, 0)
+    assert count(lambda: torch.baddbmm(x, x, x)) == (2, 0)  # it first copies the addend
+    assert count(lambda: (x.sum().item(), x.tolist())) == (1, 2)
+    assert count(lambda: torch._foreach_add_([x] * 64, [x] * 64)) == (1, 0)
+    assert count(lambda: torch._foreach_add([x] * 64, [x] * 64)) == (2, 0)  # a third list
+    assert count(lambda: torch._foreach_add_([x] * 5, [x.mT] * 5)) == (5, 0)
+    assert count(lambda: torch._foreach_mul_([x] * 5, [x[..., :1]] * 5)) == (5, 0)
+    assert count(lambda: torch._foreach_mul_([x.new_empty(2**25)], 2)) == (2, 0)

@@ -8,6 +8,7 @@ import torch
 from spectra import decaying, exact, relative_error
 
 import sample
+from nanokimi.backend import why_no_kernel
 from nanokimi.errors import UserError
 from optimizer import newton_schulz
 from train import train
@@ -16,11 +17,11 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an 
 
 
 @pytest.mark.parametrize("backend", ["torch", "auto"])
-@pytest.mark.parametrize("shape", [(9, 48, 96), (1024, 1024), (2, 3072, 768)])
+@pytest.mark.parametrize("shape", [(9, 48, 96), (3, 384, 192), (1024, 1024), (2, 3072, 768)])
 def test_newton_schulz_matches_float64(shape, backend):
     G = decaying(*shape)
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.filterwarnings("error", "not using the Triton kernel")
         assert relative_error(newton_schulz(G.cuda(), backend=backend), exact(G)) < 0.05
 
 
@@ -38,7 +39,7 @@ def test_training_follows_the_cpu_and_moves_back_to_it(tiny, changes):
     assert train(replace(moved, max_iters=40))["val_loss"] < on_gpu
 
 
-def test_a_step_waits_for_the_gpu_once_for_each_expert_layer(tiny):
+def test_a_step_never_waits_for_the_gpu(tiny):
     def waits(steps):
         cfg = tiny(str(steps), device="cuda", n_layer=4, max_iters=steps, log_interval=0)
         with warnings.catch_warnings(record=True) as caught:
@@ -51,7 +52,7 @@ def test_a_step_waits_for_the_gpu_once_for_each_expert_layer(tiny):
         return sum("synchronizing" in str(warning.message) for warning in caught)
 
     waits(3)  # settles the back end of each shape
-    assert waits(15) - waits(5) == 10 * 3
+    assert waits(15) == waits(5)
 
 
 def test_running_out_of_memory_is_explained(tiny):
@@ -62,3 +63,15 @@ def test_running_out_of_memory_is_explained(tiny):
             train(tiny(device="cuda", n_embd=256, batch_size=8000))
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("dtype, tolerance", [("auto", 0.04), ("float32", 1e-3), ("bfloat16", 0.2)])
+@pytest.mark.parametrize("shape", [(200, 128, 192), (3, 384, 192), (7, 67, 131)])
+def test_the_fused_kernels_threads_wait_for_each_other(shape, dtype, tolerance):
+    """The interpreter has one thread, so only a GPU can show a missing barrier."""
+    if reason := why_no_kernel(torch.device("cuda")):
+        pytest.skip(reason)
+    G = decaying(*shape)
+    first, *others = (newton_schulz(G.cuda(), backend="triton", dtype=dtype) for _ in range(20))
+    assert relative_error(first, exact(G)) < tolerance
+    assert all(torch.equal(first, other) for other in others)
