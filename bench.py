@@ -403,11 +403,12 @@ def print_table(title: str, rows: list[Row]) -> None:
 
 def summarize(results: Row, device: torch.device) -> dict[str, str]:
     """The machine, and the figures that tell most about it."""
+    problem = kernel_problem(device)
     summary = {
         "Device": results["device"],
         "System": platform.platform(),
         "Python, torch": f"{platform.python_version()}, {results['torch']}",
-        "Triton kernels": kernel_problem(device) or f"Triton {sys.modules['triton'].__version__}",
+        "Triton": f"not used: {problem}" if problem else sys.modules["triton"].__version__,
     }
     for row in results["training"]:
         figures = f"{cell(row['ms a step'])} ms a step, {cell(row['peak MB'])} MB"

@@ -29,12 +29,12 @@ def test_jobs_are_timed_without_their_first_call(monkeypatch):
 
 def test_every_table_is_printed_and_written(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(bench, "seconds", lambda jobs, *_: dict.fromkeys(jobs, 1.0))
+    monkeypatch.setattr(bench, "emulates_bf16", lambda device: True)  # or its rows take seconds
     bench.bench(bench.BenchSettings(device="cpu", json=str(tmp_path / "bench.json")))
     results, out = json.loads((tmp_path / "bench.json").read_text()), capsys.readouterr().out
     for title in ("training", "sampling", "newton_schulz", "optimizers", "launches"):
         assert results[title] and f"\n{title}\n" in out
-    for row in results["newton_schulz"]:
-        assert 0.01 < row["error"] < 0.3 if "bf16" in row["back end"] else 0 < row["error"] < 1e-3
+    assert all(0 < row["error"] < 1e-3 for row in results["newton_schulz"])
     summary = out.split("To paste into a bug report:\n\n")[1].splitlines()
     assert all(line.count("|") == 3 for line in summary)
     assert any(torch.__version__ in line for line in summary)
@@ -42,6 +42,14 @@ def test_every_table_is_printed_and_written(monkeypatch, tmp_path, capsys):
     counts = {row["part"]: row for row in results["launches"]}
     assert counts["optimizer"]["launches"] <= 65 < counts["optimizer, torch back end"]["launches"]
     assert not any(row["reads"] for row in counts.values())
+
+
+def test_a_cpu_with_bf16_units_is_shown_their_error(monkeypatch):
+    monkeypatch.setattr(bench, "seconds", lambda jobs, *_: dict.fromkeys(jobs, 1.0))
+    monkeypatch.setattr(bench, "emulates_bf16", lambda device: False)
+    rows = bench.time_newton_schulz((1, 48, 96), torch.device("cpu"), peak=1.0)
+    errors = {row["back end"]: row["error"] for row in rows}
+    assert errors["plain fp32"] < 1e-3 and 0.01 < errors["plain bf16"] < 0.3
 
 
 def test_a_4_gb_card_skips_what_it_cannot_hold(monkeypatch, capsys):
