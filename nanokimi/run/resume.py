@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 IN_THE_WEIGHTS = {
     "tokenizer", "vocab_size", "n_layer", "n_head", "n_embd", "head_dim", "rope_dim", "kv_rank",
     "q_rank", "rope_theta", "mlp_dim", "n_dense_layers", "n_experts", "experts_per_token",
-    "expert_dim",
+    "expert_dim", "delta_ratio", "attn_gate", "nope", "attn_res_layers", "expert_latent_fraction",
+    "situ", "per_head_muon",
 }  # fmt: skip
 # And so would the rest of the saved state. Any other setting may change, one that you add too.
 IN_THE_RUN = IN_THE_WEIGHTS | {
