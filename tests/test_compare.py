@@ -4,20 +4,25 @@ import json
 import math
 import random
 import shutil
+import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from html import escape
 from pathlib import Path
 
 import pytest
 import torch
 from conftest import ROOT, TINY, flags
+from markdown_it import MarkdownIt
 
 import compare
 import train
-from nanokimi import settings
+from nanokimi import files, models, plots, settings
+from nanokimi.comparison import code, figure, folder, trials
 from nanokimi.comparison import report as compare_report
-from nanokimi.comparison import trials
 from nanokimi.errors import Diverged, UserError
 from nanokimi.run import checkpoint, report
+from nanokimi.run.metrics import read_metrics
 
 PLUGIN = """import torch
 def create(params, lr, weight_decay, gain=0):
@@ -27,6 +32,28 @@ CRIPPLED = """import torch
 all_parameters = True
 def create(params, lr, weight_decay):
     return torch.optim.SGD(params, lr, maximize=True)
+"""
+BIGRAM = """from dataclasses import dataclass
+from torch import nn
+
+@dataclass
+class ModelConfig:
+    vocab_size: int
+    block_size: int = 16
+    width: int = 8
+
+class Model(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.embed = nn.Embedding(config.vocab_size, config.width)
+        self.hidden = nn.Linear(config.width, config.width, bias=False)
+        self.head = nn.Linear(config.width, config.vocab_size, bias=False)
+
+    def forward(self, idx, targets=None):
+        logits = self.head(self.hidden(self.embed(idx)))
+        if targets is None:
+            return logits, None
+        return logits, nn.functional.cross_entropy(logits.mT, targets, ignore_index=-1)
 """
 
 
@@ -39,6 +66,8 @@ def run(text, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(PLUGIN)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(report, "plot_loss", lambda *_: None)
+    monkeypatch.setattr(compare_report, "draw", lambda rows, metric, path: path.write_text("plot"))
+    monkeypatch.setattr(files.os, "fsync", lambda _: None)
     monkeypatch.setattr(trials.gc, "collect", lambda: None)
     return lambda *words: compare.compare(["base.py", *words])
 
@@ -46,10 +75,10 @@ def run(text, tmp_path, monkeypatch):
 @pytest.fixture
 def calls(monkeypatch):
     """The settings of each run of the formula. In it, Muon gets 1.7 steps out of one."""
-    seen = []
+    cfgs = []
 
     def formula(cfg):
-        seen.append(cfg)
+        cfgs.append(cfg)
         Path(cfg.out_dir).mkdir(parents=True, exist_ok=True)
         if cfg.learning_rate > 0.07:
             raise Diverged
@@ -64,8 +93,7 @@ def calls(monkeypatch):
         return dict(val_loss=loss, val_bpb=bpb, train_seconds=seconds, optimizer_bytes=8)
 
     monkeypatch.setattr(compare, "train", formula)
-    monkeypatch.setattr(compare_report, "draw", lambda *_: None)
-    return seen
+    return cfgs
 
 
 def kept(calls):
@@ -124,13 +152,20 @@ def test_speedup_comes_from_longer_retuned_runs(run, calls):
 
 
 def test_a_speedup_beyond_the_longest_budget_is_only_a_bound(run, calls, capsys):
-    run("--speedup", "--optimizers=adamw,mine.py", "--optimizer_args.gain=1", "--seeds=1")
+    # The plug-in gains 1 nat, and 4 times the steps gain 0.3 ln 4 = 0.42.
+    words = "--speedup", "--optimizers=adamw,mine.py", "--max_iters=100", "--seeds=1"
+    results = run(*words, "--optimizer_args.gain=1")
+    assert [row["steps"] for row in results["longer"]] == [150, 200, 300, 400]
+    assert results["arms"][1]["speedup"] == dict(steps=4, seconds=4, reached=False)
     assert "needs more than 4.00 times the steps" in capsys.readouterr().out
 
 
-def test_no_speedup_is_claimed_without_a_clear_difference(run, calls):
+def test_no_speedup_is_claimed_without_a_clear_difference(run, calls, capsys):
     results = run("--speedup", "--optimizers=adamw,mine.py", "--optimizer_args.gain=0.0015")
-    assert results["arms"][1]["difference"] < 0 and not results["longer"]
+    mine = results["arms"][1]
+    assert mine["difference"] < 0 and mine["verdict"] == "no clear difference"
+    assert "speedup" not in mine and not results["longer"]
+    assert "--speedup has nothing to measure" in capsys.readouterr().err
 
 
 def test_muons_settings_are_swept_only_where_they_count(run, calls):
@@ -139,7 +174,8 @@ def test_muons_settings_are_swept_only_where_they_count(run, calls):
 
 
 def test_hopeless_comparisons_are_refused_before_any_run(run, calls):
-    Path("dense.py").write_text("n_experts = 0"), Path("moe.py").write_text("n_experts = 8")
+    Path("dense.py").write_text("n_experts = 0")
+    Path("moe.py").write_text("n_experts = 8")
     for words, message in [
         (["--variants=dense.py,moe.py", "--n_experts=2"], "dense and moe have the same settings"),
         (["--n_embd=1048576"], "GB"),
@@ -153,27 +189,265 @@ def test_hopeless_comparisons_are_refused_before_any_run(run, calls):
 def test_only_what_has_changed_is_run_again(run, calls, text, tmp_path, monkeypatch):
     def rerun(*words):
         calls.clear()
-        run("--optimizers=adamw,muon,mine.py", "--seeds=1", *words)
+        run("--optimizers=adamw,muon,mine.py", "--seeds=1", "--trials=3", *words)
         return {cfg.optimizer for cfg in calls}
 
     everything = {"adamw", "muon", "mine.py"}
-    monkeypatch.setitem(trials.TRAINING_CODE, tmp_path, "code.py")
-    Path("code.py").write_text("one")
+    monkeypatch.setattr(code, "ROOT", tmp_path)
+    Path("train.py").write_text("import layers")
+    Path("layers.py").write_text("width = 1")
+    Path("mine.py").write_text("import rules\n" + PLUGIN)
+    Path("rules.py").write_text("rule = 1")
     assert rerun("--optimizers=adamw,muon") == {"adamw", "muon"}
     assert rerun() == {"mine.py"}
     assert rerun(f"--dataset={shutil.copy(text, 'moved.txt')}") == set()
-    Path("mine.py").write_text(PLUGIN + "edited = True")
+    Path("mine.py").write_text("import rules\n" + PLUGIN + "edited = True")
+    assert rerun() == {"mine.py"}
+    Path("rules.py").write_text("rule = 22")
     assert rerun() == {"mine.py"}
     assert rerun("--grad_clip=0.123") == everything
     text.write_text(text.read_text() + "more")
     assert rerun() == everything
-    Path("code.py").write_text("two")
+    Path("layers.py").write_text("width = 2")
     assert rerun() == everything
 
 
-def test_the_files_that_the_key_covers_exist():
-    for root, patterns in trials.TRAINING_CODE.items():
-        assert all(list(root.glob(pattern)) for pattern in patterns.split())
+def test_the_key_covers_the_training_code_and_not_the_reports(tiny):
+    names = {path.relative_to(ROOT).as_posix() for path in code.Code().files(tiny())}
+    assert {"model.py", "optimizer.py", "data/batches.py", "nanokimi/kernel.py"} <= names
+    assert not any("compar" in name for name in names)
+
+
+@pytest.mark.parametrize("name", ["text.txt", "mine.py", "helper.py"])
+def test_an_edit_during_a_comparison_stops_it_and_spoils_nothing(run, calls, monkeypatch, name):
+    Path("helper.py").write_text("")
+    Path("mine.py").write_text("import helper\n" + PLUGIN)
+    original = Path(name).read_text()
+    formula = compare.train
+
+    def editing(cfg):
+        if len(calls) == 3:
+            Path(name).write_text(original + "\nedited = True\n")
+        return formula(cfg)
+
+    monkeypatch.setattr(compare, "train", editing)
+    with pytest.raises(UserError, match=f"{name} changed during the comparison"):
+        run("--optimizers=adamw,mine.py")
+    assert not Path("out/compare/results.json").exists()
+
+    Path(name).write_text(original)
+    run("--optimizers=adamw,mine.py")
+    assert calls[4] == calls[3]  # the doubtful run is the first to be trained again
+
+
+def test_real_runs_notice_an_edited_text_without_hashing_it_again(run, text, monkeypatch):
+    reads = []
+    dataset_for = compare.dataset_for
+
+    def editing(cfg):
+        if cfg.learning_rate != 0.01:
+            text.write_text(text.read_text() + "1 times")
+        return train.train(cfg)
+
+    monkeypatch.setattr(compare, "dataset_for", lambda cfg: reads.append(cfg) or dataset_for(cfg))
+    monkeypatch.setattr(compare, "train", editing)
+    with pytest.raises(UserError, match="text.txt changed during the comparison"):
+        run("--max_iters=1", "--sweep=beta1=0.1,0.2")
+    assert len(reads) == 1
+    assert len(list(Path("out/compare/runs").iterdir())) == 2
+
+
+def test_a_module_edited_after_its_import_is_not_taken_for_the_new_one(run, calls, monkeypatch):
+    Path("imported").mkdir()
+    Path("imported/__init__.py").write_text("gain = 1")
+    Path("mine.py").write_text("import imported\n" + PLUGIN)
+    monkeypatch.syspath_prepend(Path.cwd())
+    try:
+        run("--optimizers=mine.py", "--seeds=1")
+        Path("imported/__init__.py").write_text("gain = 22")
+        with pytest.raises(UserError, match="restart Python"):
+            run("--optimizers=mine.py", "--seeds=1")
+    finally:
+        del sys.modules["imported"]
+
+
+def contents(path):
+    return {file: file.read_bytes() for file in Path(path).rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize(
+    "name", ["report.md", "results.json", "compare.png", "runs", "runs/monday/events"]
+)
+def test_a_folder_with_files_of_someone_elses_is_refused_untouched(run, calls, name):
+    path = Path("paper", name)
+    path.parent.mkdir(parents=True)
+    path.write_text("# Comparison\n\nof my own")
+    with pytest.raises(UserError, match="is not a comparison's"):
+        run("--out_dir=paper")
+    assert contents("paper") == {path: b"# Comparison\n\nof my own"}
+    assert not calls
+
+
+def test_an_edited_or_linked_report_is_not_replaced(run, calls):
+    run("--seeds=1")
+    page = Path("out/compare/report.md")
+    shutil.copy(page, "kept.md")
+    page.write_bytes(page.read_bytes() + b"\nMy conclusions")
+    with pytest.raises(UserError, match="has been edited"):
+        run("--seeds=2")
+    page.unlink()
+    page.symlink_to(Path("kept.md").resolve())
+    with pytest.raises(UserError, match="is not a comparison's"):
+        run("--seeds=2")
+    page.unlink()
+    assert len(run("--seeds=2")["arms"][0]["losses"]) == 2
+
+
+def test_a_folder_of_the_first_release_is_continued(run, calls, capsys):
+    # Written by commit bfb6d58. It has one of its runs, and its picture as a kill would cut it.
+    shutil.copytree(ROOT / "tests" / "comparison1", "old")
+    runs = contents("old/runs")
+    results = run("--out_dir=old", "--seeds=1")
+    assert json.loads(Path("old/results.json").read_bytes()) == results
+    assert runs and runs.items() <= contents("old/runs").items()
+    assert "are kept" in capsys.readouterr().err
+
+
+def test_a_copy_of_the_released_script_has_what_it_calls(run, calls, tiny):
+    from nanokimi.trials import Trials
+
+    from nanokimi import compare_report as released_report
+
+    runs = Trials(Path("copy"), compare.train, compare.fingerprint, "val_loss")
+    options = compare.read_command(["base.py", "--seeds=1"])[0]
+    rows = compare.contest([compare.Arm("muon", tiny())], options, runs)
+    results = dict(arguments=[], device="cpu", metric="val_loss", arms=rows, longer=[])
+    assert released_report.write(results, runs.folder)["arms"][0]["loss"] == rows[0]["loss"]
+    assert released_report.spell({"lr": 1}, ", ") == ", lr=1"
+
+
+def test_a_kill_while_the_reports_are_written_locks_nobody_out(run, calls, monkeypatch):
+    run("--seeds=1")
+    for survived in range(3):
+        renames = iter([folder.rename] * survived)
+        with monkeypatch.context() as patch, pytest.raises(StopIteration):
+            patch.setattr(folder, "rename", lambda *paths, left=renames: next(left)(*paths))
+            run(f"--seeds={2 + survived}")
+    assert len(run("--seeds=2")["arms"][0]["losses"]) == 2
+
+
+def test_a_second_comparison_in_the_same_folder_is_refused(run, calls):
+    with folder.claimed(Path("out/compare")), ThreadPoolExecutor() as pool:
+        error = pool.submit(run).exception()
+    assert "another comparison is running" in str(error)
+    assert not calls
+    assert run()["arms"]
+
+
+def test_names_stay_text_and_lines_fit_a_terminal(run, calls, monkeypatch, capsys):
+    names = ["_cost_$5_vs_$10", "a|b", "<b>`x`*y*&lt;[z](w)", "=1+1", "long" * 25]
+    for i, name in enumerate(names):
+        Path(f"{name}.py").write_text(f"qk_clip = {i}")
+    figures = []
+    save = plots.save
+    monkeypatch.setattr(compare_report, "draw", figure.draw)
+    monkeypatch.setattr(plots, "save", lambda *args: figures.append(args[0]) or save(*args))
+    variants = "--variants=" + ",".join(f"{name}.py" for name in names)
+    results = run(variants, "--seeds=2", "--trials=3", "--sweep==1+1:weight_decay=0.3")
+    assert [len(arm["best"]) for arm in results["arms"]] == [1, 1, 1, 2, 1]
+
+    page = Path("out/compare/report.md").read_text(encoding="utf-8")
+    html = MarkdownIt().enable("table").render(page)
+    for name in names:
+        assert f"<tr>\n<td>{escape(name)}</td>" in html
+    assert f"Differences from {names[0]} are" in html
+    assert "<b>" not in html and "<em>" not in html and html.count("<code>") == 1
+
+    by_step, _, gaps, _ = figures[0].axes
+    for labels in (by_step.get_legend().get_texts(), gaps.get_yticklabels()):
+        assert [label.get_text() for label in labels[:4]] == names[:4]
+    drawn = [list(line.get_xdata()) for line in gaps.lines]
+    assert all(arm["interval"] in drawn for arm in results["arms"][1:])
+
+    lines = capsys.readouterr().out.splitlines()
+    assert max(len(line) for line in lines if names[-1] not in line) <= 80
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ("--eval_interval=3", "--eval_interval has no effect"),
+        ("--overwrite", "--overwrite has no effect"),
+        ("--out_dir=", "goes to out/compare"),
+        ("--optimizers=adamw,lion --ns_steps=3", "no effect: ns_steps (with optimizer=lion)"),
+        ("--models=k2,gpt2 --sweep=qk_clip=5", "qk_clip applies only to k2"),
+        ("--sweep=momentum=0.5", "momentum applies only to muon"),
+        ("--variants=a.py,base.py --qk_clip=5", "--qk_clip overrides the qk_clip of a.py"),
+    ],
+)
+def test_what_has_no_effect_gets_a_note(run, calls, capsys, words, message):
+    Path("a.py").write_text("qk_clip = 1\nn_experts = 0")
+    run("--trials=3", "--seeds=1", *words.split())
+    assert capsys.readouterr().err.count(message) == 1
+
+
+def test_sweeps_of_one_setting_add_up(run):
+    _, arms = compare.read_command(["base.py", "--sweep=beta1=0.1,0.1", "--sweep=muon:beta1=0.2"])
+    assert [arm.sweeps for arm in arms] == [{"beta1": [0.1]}, {"beta1": [0.1, 0.2]}]
+
+
+def test_evaluation_is_bounded_unless_asked_otherwise(run, calls, capsys):
+    assert run("--seeds=1")["final_eval_tokens"] == 0  # this text is within the bound
+    tiny_shakespeare_split = 111_540
+    assert all(tiny_shakespeare_split < cfg.final_eval_tokens < 200_000 for cfg in calls)
+    assert run("--seeds=1", "--final_eval_tokens=100")["final_eval_tokens"] == 100
+    assert "The losses are on 100 tokens" in capsys.readouterr().out
+    run("--seeds=1", "--final_eval_tokens=0")
+    assert calls[-1].final_eval_tokens == 0
+
+
+def test_models_are_tuned_alike_and_counted(run, calls):
+    Path("bigram.py").write_text(BIGRAM)
+    k2, gpt2, bigram = run("--models=k2,gpt2,bigram.py", "--seeds=1")["arms"]
+    assert [k2["name"], gpt2["name"], bigram["name"]] == ["k2", "gpt2", "bigram"]
+    assert len(set(Counter(cfg.model for cfg in kept(calls)).values())) == 1
+    assert {cfg.optimizer for cfg in calls} == {"muon"}
+    vocab_size = len(set("times is.\n0123456789"))
+    assert bigram["parameters"] == bigram["active_parameters"] == 2 * 8 * vocab_size + 8 * 8
+    unvisited_experts = 2 * 3 * 16 * 8  # two of four, each with three matrices
+    assert k2["parameters"] - k2["active_parameters"] == unvisited_experts
+    assert f"{k2['active_parameters']:,}" in Path("out/compare/report.md").read_text("utf-8")
+
+
+def test_a_setting_goes_to_the_models_that_have_it(run, capsys):
+    Path("bigram.py").write_text(BIGRAM)
+    Path("wide.py").write_text("width = 12")
+    Path("plain.py").write_text("")
+    words = "--models=k2,bigram.py --variants=plain.py,wide.py --n_experts=2 --sweep=width=4,6"
+    _, arms = compare.read_command(["base.py", *words.split()])
+    assert [arm.name for arm in arms] == ["k2 plain", "bigram plain", "bigram wide"]
+    assert [arms[0].cfg.n_experts, arms[1].cfg.width, arms[2].cfg.width] == [2, 8, 12]
+    assert [list(arm.sweeps) for arm in arms] == [[], ["width"], ["width"]]
+    notes = capsys.readouterr().err
+    assert len([line for line in notes.splitlines() if "n_experts" in line]) == 1
+    assert "width applies only to bigram" in notes
+
+
+@pytest.mark.parametrize("word", ["--n_experts=2", "--sweep=n_experts=2", "--variants=a.py,b.py"])
+def test_a_setting_that_no_model_has_is_refused(run, word):
+    Path("bigram.py").write_text(BIGRAM)
+    Path("a.py").write_text("n_experts = 2\ngrad_clip = 2")
+    Path("b.py").write_text("")
+    with pytest.raises(UserError, match="n_experts"):
+        compare.read_command(["base.py", "--models=gpt2,bigram.py", word])
+
+
+@pytest.mark.parametrize("flag", ["--models=k2,bigram.py", "--optimizers=muon,mine.py"])
+def test_a_bug_in_a_users_file_keeps_its_traceback(run, flag):
+    Path("bigram.py").write_text(BIGRAM.replace("super().__init__()", "1 / 0"))
+    Path("mine.py").write_text(PLUGIN.replace("params, lr)", "params, lr / 0)"))
+    with pytest.raises(ZeroDivisionError):
+        run(flag)
 
 
 def test_a_timed_run_never_comes_cold(run, calls):
@@ -184,7 +458,7 @@ def test_a_timed_run_never_comes_cold(run, calls):
     assert kept(calls) == calls[1::2]
 
 
-def test_variants_with_different_tokenizers_are_compared_in_bits_a_byte(run, calls):
+def test_variants_with_different_tokenizers_are_compared_in_bits_per_byte(run, calls):
     Path("a.py").write_text("n_experts = 0")
     Path("b.py").write_text("qk_clip = 0")
     Path("c.py").write_text("tokenizer = 'bpe'\nvocab_size = 260")
@@ -212,6 +486,18 @@ def test_variants_with_different_tokenizers_are_compared_in_bits_a_byte(run, cal
         ("--sweep=n_head=2,3", "does not split"),
         ("--variants=base.py,seed.py", "share their dataset and seed"),
         ("--seeds=0", "1 or more"),
+        ("--seeds=1000000000", "at most 100"),
+        ("--trials=1000000000", "at most 100"),
+        pytest.param(f"--sweep=grad_clip={','.join(map(str, range(9999)))}", "at most 100", id="n"),
+        pytest.param(f"--optimizers={','.join(map(str, range(101)))}", "at most 100", id="arms"),
+        ("--optimizers=", "empty entry"),
+        ("--models=", "empty entry"),
+        ("--variants=", "empty entry"),
+        ("--sweep=", "NAME=X,Y"),
+        ("--sweep=optimizer_args.eps=1,,2", "nothing left empty"),
+        ("--sweep=log_interval=1,2", "no effect"),
+        ("--sweep=adamw:momentum=0.5", "no effect"),
+        ("--out_dir=base.py", "not a folder"),
         ("--max_iters=0", "max_iters > 0"),
         ("--init_from=resume", "init_from=scratch"),
     ],
@@ -225,6 +511,7 @@ def test_bad_input_is_refused_before_any_run(run, calls, words, message):
 
 def test_a_crippled_optimizer_is_caught_in_real_training(run, monkeypatch):
     monkeypatch.setattr(compare, "EXTRA_TRIALS", 0)
+    monkeypatch.setattr(compare_report, "draw", figure.draw)
     Path("crippled.py").write_text(CRIPPLED)
     results = run("--optimizers=adamw,crippled.py", "--trials=3", *flags(n_layer=1, max_iters=10))
     adamw, crippled = results["arms"]
@@ -243,35 +530,49 @@ def test_a_crippled_optimizer_is_caught_in_real_training(run, monkeypatch):
         checkpoint.find_run("")
 
 
-def test_an_interrupted_comparison_continues_inside_its_run(run, monkeypatch):
+def test_a_stopped_comparison_continues_even_from_torn_files(run, monkeypatch):
     monkeypatch.setattr(compare, "EXTRA_TRIALS", 0)
-    monkeypatch.setattr(compare_report, "draw", lambda *_: None)
-    words = ["--optimizers=muon", *flags(trials=3, seeds=1, n_layer=1, checkpoint_interval=2)]
+    Path("bigram.py").write_text(BIGRAM)
+    words = ["--models=bigram.py", *flags(trials=3, seeds=1, checkpoint_interval=2)]
     expected = run(*words, "--out_dir=whole")["arms"][0]
-    real, steps = train.train_batch, []
+    train_batch = train.train_batch
+    steps = []
 
     def counting(*arguments):
         steps.append(arguments[-1])
         if len(steps) == 11:
             raise KeyboardInterrupt
-        return real(*arguments)
+        return train_batch(*arguments)
 
     monkeypatch.setattr(train, "train_batch", counting)
     with pytest.raises(KeyboardInterrupt, match="same command"):
-        run(*words)
-    found = run(*words)["arms"][0]
-    assert steps[11:] == [5, 6] + 2 * [1, 2, 3, 4, 5, 6]
-    assert (found["tuning"], found["loss"]) == (expected["tuning"], expected["loss"])
+        run(*words, "--out_dir=stopped")
+
+    whole_run = [1, 2, 3, 4, 5, 6]
+    for torn, steps_again in [
+        ("nothing", [5, 6]),
+        ("result.json", whole_run + [5, 6]),
+        ("config.json", whole_run),
+        ("optimizer.safetensors", whole_run),
+    ]:
+        for path in shutil.copytree(Path("stopped"), Path(f"{torn}-torn")).rglob(torn):
+            path.write_bytes(path.read_bytes()[:20])
+        del steps[11:]
+        found = run(*words, f"--out_dir={torn}-torn")["arms"][0]
+        assert steps[11:] == steps_again + 2 * whole_run
+        assert found["tuning"] == expected["tuning"]
+        assert found["loss"] == expected["loss"]
 
 
 def test_arms_start_from_the_same_weights_and_see_the_same_batches(run, monkeypatch):
     monkeypatch.setattr(compare, "EXTRA_TRIALS", 0)
-    monkeypatch.setattr(compare_report, "draw", lambda *_: None)
     words = flags(optimizers="muon,soap", trials=3, seeds=1, n_layer=1, max_iters=1)
     muon, soap = (arm["tuning"] + arm["finals"] for arm in run(*words)["arms"])
-    first = [[report.read_metrics(Path("out/compare", x["run"]))[0]["loss"] for x in runs]
-             for runs in (muon, soap)]  # fmt: skip
-    assert first[0] == first[1] and len(set(first[0])) == 2
+    first_losses = []
+    for result in muon + soap:
+        first_losses.append(read_metrics(Path("out/compare", result["run"]))[0]["loss"])
+    assert first_losses[:4] == first_losses[4:]
+    assert len(set(first_losses)) == 2  # the tuning seed and the fresh one
 
 
 @pytest.mark.parametrize("name", ["compare.py", "compare_gpu.py"])
@@ -280,3 +581,9 @@ def test_the_shipped_comparisons_load(name):
     with torch.device("meta"):
         assert sum(p.numel() for p in train.build_model(cfg, 257).parameters()) < 10**7
     assert cfg.dataset == "python" and not cfg.out_dir
+
+
+def test_the_shipped_comparison_of_models_matches_their_active_parameters():
+    _, arms = compare.read_command([str(ROOT / "config/compare_models.py"), "--models=gpt2,k2"])
+    gpt2, k2 = (models.count_parameters(train.build_model(a.cfg, 65), a.cfg)[1] for a in arms)
+    assert k2 == pytest.approx(gpt2, rel=0.03)

@@ -1,1 +1,1 @@
-"""Behind compare.py: the trials, their statistics and the report."""
+"""Behind compare.py: the arms, their runs, the statistics and the reports."""

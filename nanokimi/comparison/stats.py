@@ -16,54 +16,77 @@ Curve = dict[float, float]  # the final loss at each learning rate
 
 
 def best_rate(curve: Curve) -> float:
-    return min(sorted(curve), key=curve.__getitem__)
+    """The rate with the lowest loss. A tie goes to the lower rate."""
+    return min(curve, key=lambda rate: (curve[rate], rate))
 
 
 def next_rate(curve: Curve) -> float:
     """Widen, in growing strides, while the best rate is at an end. Then halve the gaps by it."""
-    best, stride = best_rate(curve), 2 ** min(3, max(1, len(curve) - 1))
+    best = best_rate(curve)
+    stride = 2 ** min(3, max(1, len(curve) - 1))  # 2, 2, 4, 8, 8, ...
     if best == min(curve):
         rate = best / stride
     elif best == max(curve):
         rate = best * stride
     else:
-        gaps = [(best in (a, b) and b / a > 1.2, b / a, a) for a, b in pairwise(sorted(curve))]
-        _, ratio, low = max(gaps)
+        gaps = list(pairwise(sorted(curve)))
+        # Rates within 20% of each other differ by less than the noise, so then look elsewhere.
+        beside_best = [(low, high) for low, high in gaps if best in (low, high)]
+        worth_halving = [(low, high) for low, high in beside_best if high / low > 1.2]
+        ratio, low = max((high / low, low) for low, high in worth_halving or gaps)
         rate = low * ratio**0.5
     return float(f"{rate:.3g}")
 
 
 def is_bracketed(curve: Curve) -> bool:
     """Were rates within a factor of 2 tried on both sides of the best?"""
-    ratios = [rate / best_rate(curve) for rate in curve]
-    return any(0.49 < r < 1 for r in ratios) and any(1 < r < 2.04 for r in ratios)
+    best = best_rate(curve)
+    # The bounds allow for rates that were rounded to three digits.
+    below = any(0.49 < rate / best < 1 for rate in curve)
+    above = any(1 < rate / best < 2.04 for rate in curve)
+    return below and above
 
 
 @cache
 def student_t(confidence: float, df: int) -> float:
-    """The t with P(|T| < t) = confidence. The angle atan(T / sqrt(df)) has density cos^(df - 1)."""
-    edges = np.linspace(0, math.pi / 2, 20001)
-    mass = np.append(0, np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (df - 1)))
-    return df**0.5 * math.tan(np.interp(confidence * mass[-1], mass, edges))
+    """The t with P(|T| < t) = confidence, for df degrees of freedom."""
+    # The angle atan(T / sqrt(df)) has a density proportional to cos^(df - 1), on a finite range.
+    angles = np.linspace(0, math.pi / 2, 20001)
+    midpoints = (angles[1:] + angles[:-1]) / 2
+    mass = np.append(0, np.cumsum(np.cos(midpoints) ** (df - 1)))
+    angle = np.interp(confidence * mass[-1], mass, angles)
+    return df**0.5 * math.tan(angle)
 
 
 def paired(losses: list[float], baseline: list[float], rivals: int = 1) -> dict[str, Any]:
-    """The mean difference, seed by seed. The baseline's rivals share the false alarms."""
-    for who, runs in [("", losses), ("the baseline ", baseline)]:
-        if failed := runs.count(math.inf):
-            return {"verdict": f"{who}diverged on {failed} of {len(runs)} seeds"}
-    differences = [a - b for a, b in zip(losses, baseline)]
-    middle, n = mean(differences), len(differences)
+    """The mean difference, seed by seed, with an interval that is corrected for the number of
+    the baseline's rivals (Bonferroni)."""
+    n = len(losses)
+    if math.inf in losses:
+        return {"verdict": f"diverged on {losses.count(math.inf)} of {n} seeds"}
+    if math.inf in baseline:
+        return {"verdict": f"the baseline diverged on {baseline.count(math.inf)} of {n} seeds"}
+
+    differences = [loss - base for loss, base in zip(losses, baseline)]
+    difference = mean(differences)
     if n < 2:
-        return {"difference": middle, "verdict": "one seed cannot tell"}
+        return {"difference": difference, "verdict": "one seed cannot tell"}
+
     margin = student_t(1 - FALSE_ALARMS / rivals, n - 1) * stdev(differences) / n**0.5
-    verdict = "no clear difference" if abs(middle) <= margin else ("worse", "better")[middle < 0]
-    return dict(difference=middle, interval=[middle - margin, middle + margin], verdict=verdict)
+    if abs(difference) <= margin:
+        verdict = "no clear difference"
+    elif difference < 0:
+        verdict = "better"
+    else:
+        verdict = "worse"
+    interval = [difference - margin, difference + margin]
+    return {"difference": difference, "interval": interval, "verdict": verdict}
 
 
 def cost_to_reach(target: float, losses: list[float], costs: list[float]) -> float | None:
     """Where ever longer runs first pass a loss, taking it as linear in log(cost) between two."""
-    for (above, cheap), (below, dear) in pairwise(zip(losses, costs)):
-        if math.inf > above > target >= below:
-            return cheap * (dear / cheap) ** ((above - target) / (above - below))
+    for (short_loss, short_cost), (long_loss, long_cost) in pairwise(zip(losses, costs)):
+        if math.inf > short_loss > target >= long_loss:
+            fraction = (short_loss - target) / (short_loss - long_loss)
+            return short_cost * (long_cost / short_cost) ** fraction
     return None

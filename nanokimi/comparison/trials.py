@@ -3,6 +3,7 @@ trained twice and no stale one is reused."""
 
 import gc
 import json
+import math
 import shutil
 import tempfile
 import time
@@ -11,75 +12,184 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from tqdm import tqdm
 
-from nanokimi import _HERE, _ROOT
+from nanokimi.comparison.code import Code
+from nanokimi.comparison.folder import claimed
+from nanokimi.comparison.text import print_wrapped
 from nanokimi.device import device_name, pick_device
-from nanokimi.errors import Diverged
-from nanokimi.files import file_hash, json_hash, write_json
-from nanokimi.plugins import plugin_file
-from nanokimi.run.report import read_metrics
+from nanokimi.errors import Diverged, UserError
+from nanokimi.files import json_hash, write_json
+from nanokimi.run import checkpoint
+from nanokimi.run.metrics import read_metrics
 
-TRAINING_CODE = {
-    _ROOT: "train.py model.py optimizer.py data/batches.py",
-    _HERE: "backend.py device.py kernel.py plugins.py run/run.py scale/*.py",
-}
+if TYPE_CHECKING:
+    from train import Settings
+
+Values = dict[str, Any]
 DIVERGENCE = (Diverged, torch.linalg.LinAlgError)  # a plug-in's SVD may meet the NaN first
+DATA_SETTINGS = ("dataset", "tokenizer", "vocab_size", "encoding", "text_field")
+CURVE_POINTS = 10  # evaluations in a run on a fresh seed
+
+
+def data_settings(cfg: "Settings") -> tuple:
+    """Runs that agree on these read the same tokens."""
+    return tuple(getattr(cfg, name) for name in DATA_SETTINGS)
 
 
 class Trials:
-    def __init__(self, folder: Path, train: Callable, fingerprint: Callable, metric: str) -> None:
-        self.folder, self.train, self.fingerprint, self.metric = folder, train, fingerprint, metric
-        patterns = [(root, x) for root, names in TRAINING_CODE.items() for x in names.split()]
-        self.code = [file_hash(path) for root, x in patterns for path in sorted(root.glob(x))]
-        self.done = self.planned = 0
+    def __init__(
+        self,
+        folder: Path,
+        train: Callable[["Settings"], Values],
+        fingerprint: Callable[["Settings"], str],
+        metric: str,
+        code: Code | None = None,
+        fingerprints: dict[tuple, str] | None = None,
+    ) -> None:
+        self.folder = folder
+        self.train = train
+        self.fingerprint = fingerprint
+        self.metric = metric
+        self.code = code or Code()
+        self.fingerprints = fingerprints or {}  # of the tokens as first read, by data_settings
+        self.done = 0
+        self.planned = 0
         self.durations: list[float] = []
         self.warm: set[str] = set()
 
-    def key(self, cfg: Any) -> str:
-        plugin = plugin_file(cfg.optimizer)
-        code = [self.code, plugin and file_hash(plugin), torch.__version__]
-        shaping = asdict(replace(cfg, dataset="", out_dir="", checkpoint_interval=0))
+    def first_fingerprint(self, cfg: "Settings") -> str:
+        if data_settings(cfg) not in self.fingerprints:
+            self.fingerprints[data_settings(cfg)] = self.fingerprint(cfg)
+        return self.fingerprints[data_settings(cfg)]
+
+    def key(self, cfg: "Settings") -> str:
+        settings = asdict(replace(cfg, dataset="", out_dir="", checkpoint_interval=0))
+        tokens = self.first_fingerprint(cfg)
+        code = self.code.identity(cfg)
         machine = device_name(pick_device(cfg.device))  # its seconds would not carry over
-        return json_hash([shaping, self.fingerprint(cfg), code, machine])[:16]
+        return json_hash([settings, tokens, code, torch.__version__, machine])[:16]
 
-    def run(self, label: str, cfg: Any, timed: bool = False) -> dict[str, Any]:
-        """A run's last line of metrics, with its curve. One that diverged has no loss."""
-        cfg = replace(cfg, quiet=True, sample_tokens=0, overwrite=False)
-        cfg = replace(cfg, eval_interval=max(1, cfg.max_iters // 10) if timed else 0)
-        folder, started = self.folder / "runs" / self.key(cfg), time.perf_counter()
+    def run(self, label: str, cfg: "Settings", timed: bool = False) -> Values:
+        """A run's last line of metrics, with its curve. One that diverged has an infinite loss."""
+        eval_interval = max(1, cfg.max_iters // CURVE_POINTS) if timed else 0
+        cfg = replace(
+            cfg, eval_interval=eval_interval, quiet=True, sample_tokens=0, overwrite=False
+        )
+        folder = self.folder / "runs" / self.key(cfg)
         self.done += 1
-        try:
-            result, status = json.loads((folder / "result.json").read_bytes()), "reused"
-        except (FileNotFoundError, ValueError):
-            self.prepare(cfg, timed)
-            how = "resume" if (folder / "config.json").exists() else "scratch"
-            try:
-                result = self.train(replace(cfg, out_dir=str(folder), init_from=how))
-            except DIVERGENCE:
-                result = {}
-            result = dict(result, curve=[x for x in read_metrics(folder) if "val_loss" in x])
-            write_json(folder / "result.json", result)
-            self.durations.append(time.perf_counter() - started)
-            left = mean(self.durations[-6:]) * (self.planned - self.done)
-            status = f"{tqdm.format_interval(left)} left"
-        shutil.rmtree(folder / "checkpoints", ignore_errors=True)
-        loss = f"{result[self.metric]:.4f}" if self.metric in result else "diverged"
-        print(f"[{self.done}/{self.planned}] {label}: {loss} ({status})", flush=True)
-        return dict(result, loss=result.get(self.metric, torch.inf), run=f"runs/{folder.name}")
 
-    def prepare(self, cfg: Any, timed: bool) -> None:
+        with claimed(self.folder):
+            result = read_result(folder)
+            status = "reused"
+            if result is None:
+                started = time.perf_counter()
+                result = self.train_in(folder, cfg, timed)
+                write_json(folder / "result.json", result)
+                self.durations.append(time.perf_counter() - started)
+                seconds_left = mean(self.durations[-6:]) * (self.planned - self.done)
+                status = f"{tqdm.format_interval(seconds_left)} left"
+            shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+
+        loss = result.get(self.metric, math.inf)
+        outcome = "diverged" if loss == math.inf else f"{loss:.4f}"
+        print_wrapped(f"[{self.done}/{self.planned}] {label}: {outcome} ({status})", hanging=4)
+        return dict(result, loss=loss, run=f"runs/{folder.name}")
+
+    def train_in(self, folder: Path, cfg: "Settings", timed: bool) -> Values:
+        self.refuse_edited_code(cfg)
+        self.prepare(cfg, timed)
+        if saved_fingerprint(folder) == self.first_fingerprint(cfg) and is_whole(folder):
+            init_from = "resume"
+        else:
+            init_from = "scratch"
+            if folder.exists():  # what a kill left, with nothing in it to continue from
+                shutil.rmtree(folder)
+
+        try:
+            result = self.train(replace(cfg, out_dir=str(folder), init_from=init_from))
+        except DIVERGENCE:
+            result = {}
+        except BaseException:
+            if self.code.edited_file(cfg):  # the checkpoint may be the edited code's
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+        try:
+            self.refuse_edited_code(cfg)
+            # The checkpoint says which tokens the run read, which saves hashing the text again.
+            self.refuse_edited_text(cfg, saved_fingerprint(folder) or self.fingerprint(cfg))
+        except UserError:
+            shutil.rmtree(folder, ignore_errors=True)  # its name may promise what it is not
+            raise
+        curve = [line for line in read_metrics(folder) if "val_loss" in line]
+        return dict(result, curve=curve)
+
+    def prepare(self, cfg: "Settings", timed: bool) -> None:
         """Start every timed run alike: with its kernels loaded and chosen, and the memory free."""
-        brief = replace(cfg, max_iters=12, eval_interval=0, seed=0, learning_rate=1e-4)
+        warm_up = replace(cfg, max_iters=12, eval_interval=0, seed=0, learning_rate=1e-4)
         if cfg.compile:  # or the arms would use up torch's limit on recompiling
             torch.compiler.reset()
             self.warm.clear()
-        if timed and repr(brief) not in self.warm:
+        if timed and repr(warm_up) not in self.warm:
             with tempfile.TemporaryDirectory() as scratch, suppress(*DIVERGENCE):
-                self.train(replace(brief, out_dir=scratch))
-        self.warm.add(repr(brief))  # a tuning run is a warm-up too
+                self.train(replace(warm_up, out_dir=scratch))
+        self.warm.add(repr(warm_up))  # a tuning run is a warm-up too
         gc.collect()
         torch.cuda.empty_cache()
+
+    def refuse_edited_code(self, cfg: "Settings") -> None:
+        edited = self.code.edited_file(cfg)
+        if edited:
+            raise changed_meanwhile(str(edited))
+
+    def refuse_edited_text(self, cfg: "Settings", fingerprint: str) -> None:
+        if fingerprint != self.first_fingerprint(cfg):
+            raise changed_meanwhile(f"the text of dataset={cfg.dataset}")
+
+    def check_one_text(self, cfgs: list["Settings"]) -> None:
+        """Arms with different tokenizers read the text in turn, and an edit could fall between."""
+        distinct = {data_settings(cfg): cfg for cfg in cfgs}
+        if len(distinct) > 1:
+            for cfg in distinct.values():
+                self.refuse_edited_text(cfg, self.fingerprint(cfg))
+
+
+def changed_meanwhile(what: str) -> UserError:
+    return UserError(
+        f"{what} changed during the comparison, and one table must not mix the two versions. "
+        "Run the same command again: it compares the new version or, if you undo the edit, "
+        "continues from here"
+    )
+
+
+def read_result(folder: Path) -> Values | None:
+    """None if the run has not finished, or its record is torn."""
+    try:
+        result = json.loads((folder / "result.json").read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return result if isinstance(result, dict) and "curve" in result else None
+
+
+def saved_fingerprint(folder: Path) -> str | None:
+    """That of the tokens on which a run's last checkpoint was trained, if it has one."""
+    try:
+        return checkpoint.find(folder).meta["data"]
+    except UserError:
+        return None
+
+
+def is_whole(folder: Path) -> bool:
+    """Whether a stopped run has all that it needs to go on."""
+    try:
+        json.loads((folder / "config.json").read_bytes())
+        saved = checkpoint.find(folder)
+        saved.tensors("model")  # which checks the files against their hashes
+        saved.tensors("optimizer")
+    except (UserError, OSError, ValueError):
+        return False
+    return any(line["step"] == 1 for line in read_metrics(folder))

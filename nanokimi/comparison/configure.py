@@ -1,0 +1,138 @@
+"""Each arm's settings: the shared config files, its variant and the flags, for its model."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from copy import deepcopy
+from dataclasses import asdict, field, fields, make_dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from nanokimi import models, settings
+from nanokimi.comparison.arms import Arm
+from nanokimi.comparison.command import DEFAULTS, NO_EFFECT_ON_LOSS, SHARED, Recipe
+from nanokimi.config_files import find_file, run_config
+from nanokimi.errors import UserError, note
+from nanokimi.flags import suggestion
+
+if TYPE_CHECKING:
+    from train import Settings
+
+Values = dict[str, Any]
+
+
+def load_arms(
+    cls: type["Settings"], recipes: list[Recipe], configs: list[str], flags: Values
+) -> list[Arm]:
+    known = asdict(cls())  # every setting of K2 and of the listed models, with its default
+    for recipe in recipes:
+        if recipe.model:
+            known = asdict(models.settings_class(cls, recipe.model)()) | known
+
+    with each_note_once():
+        arms = {}
+        for recipe in recipes:
+            arms[recipe] = Arm(recipe.name, load_settings(cls, recipe, configs, flags, known))
+        asked = [name.partition(".")[0] for name in flags]
+        for recipe, arm in arms.items():
+            if recipe.variant:
+                asked += variant_settings(recipe.variant, known | asdict(arm.cfg), flags)
+        for name in asked:
+            having = arms_with(name, list(arms.values()))
+            if len(having) < len(arms) and name not in names_of(cls):  # load() tells of K2's
+                note_only_for(name, having)
+
+    for arm in arms.values():
+        if arm.cfg.init_from != "scratch" or arm.cfg.max_iters <= 0 or arm.cfg.learning_rate <= 0:
+            raise UserError("comparing needs init_from=scratch, max_iters > 0, learning_rate > 0")
+    for name in SHARED:
+        if len({getattr(arm.cfg, name) for arm in arms.values()}) > 1:
+            raise UserError(
+                f"the arms must share their dataset and seed, final_eval_tokens and out_dir, "
+                f"but they differ in {name}: set it in a shared config file, or as a flag"
+            )
+    return distinct_arms(arms)
+
+
+def load_settings(
+    cls: type["Settings"], recipe: Recipe, configs: list[str], flags: Values, known: Values
+) -> "Settings":
+    configs = [*configs, recipe.variant] if recipe.variant else configs
+    if recipe.optimizer:
+        flags = flags | {"optimizer": recipe.optimizer}
+    if not recipe.model:
+        return settings.load(cls, configs, flags, inherit=lambda _: DEFAULTS)
+
+    # The other models' settings are no typos. So load with fields for them, then drop those.
+    own = models.settings_class(cls, recipe.model)
+    others = []
+    for name in sorted(set(known) - names_of(own) - names_of(cls)):
+        others.append((name, object, field(default_factory=partial(deepcopy, known[name]))))
+    widened = make_dataclass("Settings", others, bases=(cls,), kw_only=True)
+    flags = flags | {"model": recipe.model}
+    cfg: Settings = settings.load(widened, configs, flags, inherit=lambda _: DEFAULTS)
+    return own(**{name: getattr(cfg, name) for name in names_of(own)})
+
+
+def variant_settings(variant: str, current: Values, flags: Values) -> list[str]:
+    """The names of the settings that a variant's file sets."""
+    names = [name for name in run_config(find_file(variant), current).values if name in current]
+    for name in names:
+        if name in flags:
+            note(f"--{name} overrides the {name} of {variant}")
+    return names
+
+
+def names_of(cls: type) -> set[str]:
+    return {item.name for item in fields(cls)}
+
+
+def arms_with(name: str, arms: list[Arm]) -> list[Arm]:
+    """Those whose model has this setting, of which there must be one."""
+    having = [arm for arm in arms if name in names_of(type(arm.cfg))]
+    if not having:
+        known = set().union(*(names_of(type(arm.cfg)) for arm in arms))
+        listed = " or ".join(sorted({arm.cfg.model for arm in arms}))
+        hint = suggestion(name, sorted(known))
+        raise UserError(f"there is no setting {name!r} for the model {listed}; {hint}")
+    return having
+
+
+def note_only_for(name: str, arms: list[Arm]) -> None:
+    note(f"{name} applies only to {', '.join(arm.name for arm in arms)}")
+
+
+def distinct_arms(arms: dict[Recipe, Arm]) -> list[Arm]:
+    """Two variants may be the same for one model, as long as they differ for another."""
+    deciding = {}
+    for recipe, arm in arms.items():
+        values = asdict(arm.cfg)
+        deciding[recipe] = {name: values[name] for name in values if name not in NO_EFFECT_ON_LOSS}
+
+    distinct: list[Recipe] = []
+    for recipe in arms:
+        twin = next((other for other in distinct if deciding[other] == deciding[recipe]), None)
+        if twin is None:
+            distinct.append(recipe)
+            continue
+        same = f"{twin.name} and {recipe.name} have the same settings"
+        if all(
+            deciding[twin._replace(model=model)] == deciding[recipe._replace(model=model)]
+            for model in {other.model for other in arms}
+        ):
+            raise UserError(f"{same}; flags override files")
+        note(f"{same}, so only the first is trained")
+    return [arms[recipe] for recipe in distinct]
+
+
+@contextmanager
+def each_note_once() -> Iterator[None]:
+    """Every arm reads the same files, and would repeat what there is to say about them."""
+    notes = io.StringIO()
+    try:
+        with redirect_stderr(notes):
+            yield
+    finally:
+        for line in dict.fromkeys(notes.getvalue().splitlines()):
+            print(line, file=sys.stderr)
