@@ -86,7 +86,7 @@ def test_fp16_stays_stable_on_a_decaying_spectrum(kernel, device, iterate, coeff
     [((8, 70), "polar_express"), ((2, 48, 60), "polar_express"), ((128, 65), "jordan")],
 )
 def test_the_fused_kernel_is_within_4_percent_in_fp16(kernel, device, shape, coefficients):
-    G = decaying(*shape)
+    G = decaying(*shape, smallest=1e-8)
     X = newton_schulz(G.to(device), backend="triton", coefficients=coefficients, dtype="float16")
     assert relative_error(X, newton_schulz(G.double(), coefficients=coefficients)) < 0.04
     assert torch.linalg.svdvals(X).max() < 1.25
