@@ -65,6 +65,8 @@ def run(text, tmp_path, monkeypatch):
     (tmp_path / "base.py").write_text("".join(f"{k} = {v!r}\n" for k, v in values.items()))
     (tmp_path / "mine.py").write_text(PLUGIN)
     monkeypatch.chdir(tmp_path)
+    # These are slow, and each has a test of its own.
+    monkeypatch.setattr(code, "training_files", lambda _: [])
     monkeypatch.setattr(report, "plot_loss", lambda *_: None)
     monkeypatch.setattr(compare_report, "draw", lambda rows, metric, path: path.write_text("plot"))
     monkeypatch.setattr(files.os, "fsync", lambda _: None)
@@ -186,14 +188,14 @@ def test_hopeless_comparisons_are_refused_before_any_run(run, calls):
     assert not calls
 
 
-def test_only_what_has_changed_is_run_again(run, calls, text, tmp_path, monkeypatch):
+def test_only_what_has_changed_is_run_again(run, calls, text, monkeypatch):
     def rerun(*words):
         calls.clear()
         run("--optimizers=adamw,muon,mine.py", "--seeds=1", "--trials=3", *words)
         return {cfg.optimizer for cfg in calls}
 
     everything = {"adamw", "muon", "mine.py"}
-    monkeypatch.setattr(code, "ROOT", tmp_path)
+    monkeypatch.setattr(code, "training_files", lambda _: code.source_files(Path("train.py")))
     Path("train.py").write_text("import layers")
     Path("layers.py").write_text("width = 1")
     Path("mine.py").write_text("import rules\n" + PLUGIN)
@@ -363,6 +365,7 @@ def test_names_stay_text_and_lines_fit_a_terminal(run, calls, monkeypatch, capsy
     assert f"Differences from {names[0]} are" in html
     assert "<b>" not in html and "<em>" not in html and html.count("<code>") == 1
 
+    assert Path("out/compare/compare.png").read_bytes().startswith(b"\x89PNG")
     by_step, _, gaps, _ = figures[0].axes
     for labels in (by_step.get_legend().get_texts(), gaps.get_yticklabels()):
         assert [label.get_text() for label in labels[:4]] == names[:4]
@@ -511,7 +514,6 @@ def test_bad_input_is_refused_before_any_run(run, calls, words, message):
 
 def test_a_crippled_optimizer_is_caught_in_real_training(run, monkeypatch):
     monkeypatch.setattr(compare, "EXTRA_TRIALS", 0)
-    monkeypatch.setattr(compare_report, "draw", figure.draw)
     Path("crippled.py").write_text(CRIPPLED)
     results = run("--optimizers=adamw,crippled.py", "--trials=3", *flags(n_layer=1, max_iters=10))
     adamw, crippled = results["arms"]
@@ -524,7 +526,6 @@ def test_a_crippled_optimizer_is_caught_in_real_training(run, monkeypatch):
     out = Path("out/compare")
     assert json.loads((out / "results.json").read_bytes()) == results
     assert f"{adamw['loss']:.4f}" in (out / "report.md").read_text(encoding="utf-8")
-    assert (out / "compare.png").read_bytes().startswith(b"\x89PNG")
     assert not list(out.rglob("*.safetensors"))
     with pytest.raises(UserError, match="no run under out/"):
         checkpoint.find_run("")
@@ -585,5 +586,7 @@ def test_the_shipped_comparisons_load(name):
 
 def test_the_shipped_comparison_of_models_matches_their_active_parameters():
     _, arms = compare.read_command([str(ROOT / "config/compare_models.py"), "--models=gpt2,k2"])
-    gpt2, k2 = (models.count_parameters(train.build_model(a.cfg, 65), a.cfg)[1] for a in arms)
-    assert k2 == pytest.approx(gpt2, rel=0.03)
+    gpt2, k2 = (models.count_parameters(train.build_model(a.cfg, 65), a.cfg) for a in arms)
+    assert k2[1] == pytest.approx(gpt2[1], rel=0.03)
+    manual = (ROOT / "docs/comparing.md").read_text(encoding="utf-8")
+    assert all(f"{count:,}" in manual for count in (*gpt2, *k2))

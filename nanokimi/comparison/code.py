@@ -58,14 +58,18 @@ class Code:
 
     def refuse_stale_imports(self) -> None:
         """Or results of the old code would be stored under the hash of the new."""
-        names = {path.name for path in self.hashes}
+        # Thousands of modules are imported, and few are worth resolving the path of.
+        endings = tuple(
+            os.path.join(path.parent.name, path.name) if path.stem == "__init__" else path.name
+            for path in self.hashes
+        )
         for module in list(sys.modules.values()):
             # Attributes are read from the dict, since lazy modules import on any other access.
             # A plug-in has no spec: it is run afresh after an edit.
             if type(module) is not ModuleType or vars(module).get("__spec__") is None:
                 continue
             file = vars(module).get("__file__")
-            if not isinstance(file, str) or os.path.basename(file) not in names:
+            if not isinstance(file, str) or not file.endswith(endings):
                 continue
             current = self.hashes.get(Path(file).resolve())
             if current and _imported.setdefault(module, current) != current:
