@@ -13,5 +13,5 @@ if __name__ == "__main__":
         data = dataset_for(settings.from_command_line(Settings, __doc__))
         print(
             f"{len(data.train):,} training and {len(data.val):,} validation tokens, "
-            f"of {data.tokenizer.vocab_size:,} kinds"
+            f"with a vocabulary of {data.tokenizer.vocab_size:,}"
         )

@@ -41,6 +41,35 @@ def tiny(text, tmp_path):
     return settings
 
 
+def command(*configs, **values):
+    """The settings that train.py would make of these config files and flags."""
+    from nanokimi import settings
+    from nanokimi.run.resume import inherited_settings
+    from train import Settings
+
+    return settings.load(Settings, map(str, configs), values, inherited_settings)
+
+
+def edited_model(folder, *edits):
+    """folder / mine.py: model.py with each old text replaced by the new one after it."""
+    source = (ROOT / "model.py").read_text(encoding="utf-8")
+    for old, new in zip(edits[::2], edits[1::2]):
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    (folder / "mine.py").write_text(source, encoding="utf-8")
+    return str(folder / "mine.py")
+
+
+def weights_of(run):
+    from nanokimi.run import checkpoint
+
+    return checkpoint.find(run).weights()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def flags(**values):
     return [f"--{name}={value}" for name, value in values.items()]
 

@@ -14,7 +14,10 @@ TOP_LEVEL = {path.stem for path in ROOT.glob("*.py")} | {"data", "config"}
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_bytes())):
+    """At run time, so not under TYPE_CHECKING."""
+    tree = ast.parse(path.read_bytes())
+    tree.body = [x for x in tree.body if not ast.unparse(x).startswith("if TYPE_CHECKING:")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -69,3 +72,15 @@ def test_installed_it_works_in_an_unrelated_folder(wheel, tmp_path, text):
     program = "from nanokimi import Kimi, Muon; import inspect; print(inspect.getfile(Muon))"
     assert run(sys.executable, "-c", program).startswith(str(site))
     assert sorted(path.name for path in work.iterdir()) == ["model.py", "out"]
+
+    (work / "mine.py").write_text("from nanokimi.model import Model, ModelConfig")
+    (work / "data.py").write_text("theirs = True")
+    program = f"""
+import sys, data, nanokimi
+for name in ("k2", "mine.py"):
+    trained = nanokimi.fit(**{TINY}, dataset={str(text)!r}, model=name)
+    assert type(trained.model) is nanokimi.Kimi
+    assert trained.generate("1", 3) and trained.evaluate({str(text)!r})
+assert sys.modules["data"].theirs and not {{"model", "train", "config"}} & set(sys.modules)
+"""
+    run(sys.executable, "-c", program)

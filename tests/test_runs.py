@@ -15,18 +15,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TINY, flags, script
+from conftest import ROOT, TINY, command, contents, flags, script
 from filelock import FileLock
 
 import sample
-from nanokimi import settings
 from nanokimi.errors import Interrupted, UserError
 from nanokimi.export import ExportSettings, export
 from nanokimi.run import checkpoint, report
-from nanokimi.run.resume import inherited_settings
 from nanokimi.run.run import Run
 from nanokimi.run.signals import stop_signals
-from train import Settings, train
+from train import train
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
@@ -39,14 +37,6 @@ def outcome(cfg):
 def assert_same_run(a, b):
     torch.testing.assert_close(outcome(a)[0], outcome(b)[0], rtol=0, atol=0)
     assert outcome(a)[1] == outcome(b)[1]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-
-def from_flags(**values):
-    return settings.load(Settings, [], values, inherited_settings)
 
 
 def stop_at(monkeypatch, step, number=signal.SIGINT):
@@ -70,7 +60,7 @@ def test_a_stopped_run_resumes_bit_for_bit(tiny, monkeypatch, number, dtype):
     stop_at(monkeypatch, 5, number)
     with pytest.raises(Interrupted, match="saved step 5"):
         train(stopped)
-    train(from_flags(init_from="resume", out_dir=stopped.out_dir))
+    train(command(init_from="resume", out_dir=stopped.out_dir))
     assert_same_run(straight, stopped)
 
 
@@ -214,7 +204,7 @@ def test_without_out_dir_runs_get_new_folders_and_the_newest_is_found(tiny, tmp_
     train(tiny(out_dir="out/comparison/runs/a", max_iters=3))
     export(ExportSettings(to="out/exported"))  # which has a config.json too
     assert checkpoint.find("").step == 2
-    train(from_flags(init_from="resume", max_iters=4))
+    train(command(init_from="resume", max_iters=4))
     assert sorted(checkpoint.find(run).step for run in Path("out").glob("2*")) == [1, 4]
 
 
@@ -250,7 +240,7 @@ def test_fine_tuning_starts_from_the_weights_and_the_tokenizer(tiny, tmp_path, m
     other.write_text("1 is 1.\n" * 100)
 
     def tuning(name, **more):
-        return from_flags(init_from=base.out_dir, out_dir=tmp_path / name, batch_size=4, **more)
+        return command(init_from=base.out_dir, out_dir=tmp_path / name, batch_size=4, **more)
 
     assert train(tuning("same", max_iters=0))["val_loss"] == pytest.approx(trained["val_loss"])
     shorter = dict(dataset=other, max_iters=3, block_size=8, log_interval=1)
@@ -260,7 +250,7 @@ def test_fine_tuning_starts_from_the_weights_and_the_tokenizer(tiny, tmp_path, m
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Run, "finish", lambda *_: 1 / 0)  # a crash before the first save
         train(stopped)
-    train(from_flags(init_from="resume", out_dir=stopped.out_dir))
+    train(command(init_from="resume", out_dir=stopped.out_dir))
     assert_same_run(straight, stopped)
     with pytest.raises(UserError, match="n_embd=32"):
         train(tuning("wider", n_embd=32))
@@ -273,8 +263,8 @@ def test_a_runs_folder_alone_never_makes_a_plug_in_run(tiny, monkeypatch):
     with pytest.raises(Interrupted, match="--optimizer=config/optimizers/lion.py"):
         train(cfg)
     with pytest.raises(UserError, match="if you trust it"):
-        from_flags(init_from="resume", out_dir=cfg.out_dir)
-    named = from_flags(init_from="resume", out_dir=cfg.out_dir, optimizer=cfg.optimizer)
+        command(init_from="resume", out_dir=cfg.out_dir)
+    named = command(init_from="resume", out_dir=cfg.out_dir, optimizer=cfg.optimizer)
     assert train(named)["step"] == 6
 
 
@@ -306,5 +296,5 @@ def test_a_run_of_format_1_opens_whole(tmp_path, text):
     model, tokenizer = sample.load(str(run))
     logits = model(torch.tensor([tokenizer.encode(expected["prompt"])]))[0][0, -1]
     assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-4)
-    result = train(from_flags(init_from="resume", out_dir=run, dataset=text))
+    result = train(command(init_from="resume", out_dir=run, dataset=text))
     assert result["val_loss"] == pytest.approx(expected["final_val_loss"], abs=1e-3)

@@ -39,11 +39,25 @@ def test_odd_requests_give_text_and_the_seed_decides_it(run, capsys, tmp_path):
     assert len(text(prompt="12 " * 50)) == 150 + 40 + 1
     (tmp_path / "prompt.txt").write_bytes(b"\xef\xbb\xbf1 is\r\n")
     assert text(prompt=f"FILE:{tmp_path / 'prompt.txt'}") == text(prompt="1 is\n")
+    (tmp_path / "prompt.txt").write_text("1 is\n", encoding="utf-16")
+    assert text(prompt=f"FILE:{tmp_path / 'prompt.txt'}") == text(prompt="1 is\n")
+    (tmp_path / "prompt.txt").write_text("café", encoding="cp1252")
+    with pytest.raises(UserError, match="prompt.txt is not valid"):
+        text(prompt=f"FILE:{tmp_path / 'prompt.txt'}")
+    assert text(use_cache=False) == text()
     assert text(num_samples=3).count("-----\n") == 2
     with pytest.raises(UserError, match="é"):
         text(prompt="1é")
     with pytest.raises(UserError, match="temperature"):
         text(temperature=-1)
+
+
+def test_without_a_prompt_a_model_of_many_documents_starts_one(tiny, tmp_path, capsys):
+    (tmp_path / "lines.jsonl").write_text('{"text": "abc\\n"}\n' * 200)
+    cfg = tiny(dataset=str(tmp_path / "lines.jsonl"), max_iters=30)
+    train(cfg)
+    sample.sample(SampleSettings(cfg.out_dir, temperature=0))
+    assert capsys.readouterr().out == "abc\n\n"
 
 
 def test_sampling_stops_at_the_end_of_a_document(text, monkeypatch, capsys):

@@ -71,12 +71,34 @@ def test_per_optimizer_values_yield_to_later_layers(config):
     assert parse(tuned, later, "--learning_rate=1").learning_rate == 1
 
 
+def test_a_dict_that_a_file_edits_in_place_takes_effect(config):
+    first = config("optimizer_args['a'] = {'b': 1}", "first.py")
+    second = config("optimizer_args['a']['b'] += 1\noptimizer_args.update(c=3)", "second.py")
+    assert parse(first, second).optimizer_args == {"a": {"b": 2}, "c": 3}
+    assert parse().optimizer_args == {}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig", "cp1252"])
+def test_a_file_is_read_however_it_was_saved(tmp_path, encoding):
+    declaration = "# coding: cp1252\r\n" if encoding == "cp1252" else ""
+    (tmp_path / "c.py").write_bytes(f"{declaration}out_dir = 'café'\r\n".encode(encoding))
+    assert parse(tmp_path / "c.py").out_dir == "café"
+
+
+def test_a_per_optimizer_key_takes_effect_or_gets_a_note(config, capsys):
+    table = config("per_optimizer = {'adamv': {'seed': 1}, 'Mine.py': {'seed': 2}, 'sgd': {}}")
+    assert parse(table, "--optimizer=some/mine.py").seed == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "'adamv'" in line and "no effect; did you mean adam" in line
+
+
 @pytest.mark.parametrize(
     "source, words",
     [
         ("learning_rat = 1", "config.py.*did you mean learning_rate"),
         ("n_layers = max_iters", "did you mean n_layer"),
         ("min_lr = 1e-4", "nanoGPT.*min_lr_fraction"),
+        ("optimizer_args = ''", "optimizer_args must be a dict"),
         ("n_layer = 2.5", "n_layer must be a whole number"),
         ("n_layer = ", "config.py failed: SyntaxError"),
         ("n_layer = 1 / 0", "ZeroDivisionError"),

@@ -41,7 +41,17 @@ def test_it_learns_and_reports(tiny, capsys):
     assert sum(result["expert_load"][0]) == pytest.approx(1) and result["max_logit"] > 0
     assert (Path(cfg.out_dir) / "loss.png").read_bytes().startswith(b"\x89PNG")
     out = capsys.readouterr().out
-    for word in ["cpu", "float32", "torch back end", "active", "Muon on", "AdamW on", "tokens/s"]:
+    for word in [
+        "cpu",
+        "float32",
+        "torch back end",
+        "active",
+        "1 file, 1 document",
+        f"{60 * 256 / len(dataset_for(cfg).train):.2f} passes",
+        "Muon on",
+        "AdamW on",
+        "tokens/s",
+    ]:
         assert word in out
     assert "\r" not in out and len(out.split("loss.png\n")[1].strip()) >= 15  # the sample
     total = sum(p.numel() for p in sample.load(cfg.out_dir)[0].parameters())
@@ -113,14 +123,21 @@ def test_the_clock_stops_for_evaluating_and_saving(tiny, monkeypatch):
 
 
 def test_a_compiled_run_loads_without_compiling(tiny, monkeypatch):
-    graphs, real = [], torch.compile
-    keep = lambda graph, inputs: graphs.append(graph) or graph  # noqa: E731
+    calls, real = [], torch.compile
+
+    def keep(graph, example_inputs):
+        return lambda *inputs: calls.append(graph) or graph(*inputs)
+
     monkeypatch.setattr(torch, "compile", lambda f: real(f, backend=keep))
     torch.compiler.reset()
     compiled, eager = (tiny(str(c), compile=c, n_layer=1, max_iters=2) for c in (True, False))
     train(compiled), train(eager)
-    torch.testing.assert_close(sample.load(compiled.out_dir)[0].state_dict(), weights(eager))
-    assert graphs
+    assert calls[0] is calls[1] is not calls[2]  # each step is one graph; then the evaluation
+    calls.clear()
+    model, _ = sample.load(compiled.out_dir)
+    model(torch.tensor([[1]]))
+    torch.testing.assert_close(model.state_dict(), weights(eager))
+    assert not calls
 
 
 def test_short_steps_come_first_and_keep_the_number_of_tokens(tiny, monkeypatch):
@@ -250,9 +267,18 @@ def test_refusals_come_before_any_work(tiny, bad, words):
     assert not Path(cfg.out_dir).exists()
 
 
-def test_out_of_memory_names_the_settings_that_shrink_the_run(tiny, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+        RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes."),
+        MemoryError(),
+    ],
+    ids=["cuda", "windows", "numpy"],
+)
+def test_out_of_memory_names_the_settings_that_shrink_the_run(tiny, monkeypatch, error):
     def full(*args, **kwargs):
-        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        raise error
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", full)
     with pytest.raises(UserError, match="batch_size.*gradient_accumulation_steps.*block_size"):
@@ -269,12 +295,35 @@ def test_a_card_that_torch_cannot_use_gets_one_line(monkeypatch, capsys):
     assert "NVIDIA" in line and "CPU-only" in line and "pytorch.org" in line
 
 
-@pytest.mark.parametrize("capability, dtype", [((7, 5), torch.float16), ((8, 6), torch.bfloat16)])
-def test_precision_follows_the_cards_generation(monkeypatch, capsys, capability, dtype):
+@pytest.mark.parametrize(
+    "card, capability, dtype",
+    [
+        ("GeForce GTX 1660 Ti", (7, 5), torch.float32),
+        ("GeForce RTX 2060", (7, 5), torch.float16),
+        ("GeForce RTX 3060", (8, 6), torch.bfloat16),
+    ],
+)
+def test_precision_follows_the_card(monkeypatch, capsys, card, capability, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a card")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: card)
     assert device.pick_dtype("auto", torch.device("cuda")) == dtype
-    assert ("loss scaling and the torch back end" in capsys.readouterr().err) == (capability[0] < 8)
+    assert ("and the torch back end" in capsys.readouterr().err) == (capability[0] < 8)
+
+
+def test_settings_that_have_no_effect_get_one_line(tiny, capsys):
+    train(tiny("plain", quiet=False, max_iters=0))
+    assert capsys.readouterr().err == ""
+    idle = dict(momentum=0.5, decay_fraction=0.1, zero_stage=3, balance_rate=0.1)
+    train(tiny(quiet=False, max_iters=0, optimizer="adamw", schedule="linear", n_experts=0, **idle))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert all(name in line for name in idle)
+
+
+def test_the_library_leaves_the_allocator_alone(tiny, monkeypatch):
+    libraries = []
+    monkeypatch.setattr(device.ctypes, "CDLL", libraries.append)
+    device.pick_device("cpu")
+    assert not libraries
 
 
 def test_an_epoch_visits_each_window_once_and_depends_on_the_seed():

@@ -1,0 +1,137 @@
+"""A run knows its code: it keeps a copy, and notices when today's gives other logits."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, TINY, command, contents, edited_model, script, weights_of
+
+import nanokimi
+import sample
+from nanokimi.errors import UserError
+from train import train
+
+RELU_SQUARED = ["F.silu(x @ gate.mT)", "F.relu(x @ gate.mT).square()"]
+NEW_FIELD = ["    embed_std:", "    z_loss: float = 0.0\n    embed_std:"]
+
+
+@pytest.fixture
+def run(text, tmp_path):
+    """A run of a copy of model.py, which edited_model() then writes over."""
+    model = edited_model(tmp_path)
+    train(command(**TINY, dataset=text, model=model, out_dir=tmp_path / "run", min_lr_fraction=1))
+    return tmp_path / "run"
+
+
+def resume(run, **changes):
+    return train(command(init_from="resume", out_dir=run, **{"max_iters": 8} | changes))
+
+
+def test_a_run_keeps_the_files_that_made_it(text, tmp_path):
+    (tmp_path / "layers.py").write_text("from torch.nn.functional import silu")
+    model = edited_model(
+        tmp_path, "F.silu", "silu", "import torch\n", "import torch\nfrom layers import silu\n"
+    )
+    (tmp_path / "short.py").write_text("seed = 3")
+    run = tmp_path / "run"
+    train(
+        command(
+            tmp_path / "short.py", **TINY, dataset=text, model=model, optimizer="lion", out_dir=run
+        )
+    )
+    originals = {
+        "mine.py": model,
+        "layers.py": tmp_path / "layers.py",
+        "train.py": ROOT / "train.py",
+        "optimizer.py": ROOT / "optimizer.py",
+        "config/short.py": tmp_path / "short.py",
+        "config/optimizers/lion.py": ROOT / "config/optimizers/lion.py",
+    }
+    kept = {p.relative_to(run / "code").as_posix(): p.read_bytes() for p in run.rglob("*.py")}
+    assert kept == {name: Path(path).read_bytes() for name, path in originals.items()}
+
+    (tmp_path / "layers.py").write_text("from torch.nn.functional import relu as silu")
+    with pytest.raises(UserError, match="code has changed"):
+        resume(run)
+    assert resume(run, model=run / "code" / "mine.py")["step"] == 8  # with its own layers.py
+
+
+def test_sampling_evaluating_and_fine_tuning_warn_and_go_on(run, text, tmp_path, capsys):
+    edited_model(tmp_path, *RELU_SQUARED)
+    for action in (
+        lambda: sample.sample(sample.SampleSettings(str(run), max_new_tokens=3)),
+        lambda: nanokimi.load(run).evaluate(text),
+        lambda: train(
+            command(init_from=run, out_dir=tmp_path / "tuned", max_iters=1, block_size=8)
+        ),
+    ):
+        action()
+        warning = capsys.readouterr().err
+        assert "code has changed" in warning and str(run / "code" / "mine.py") in warning
+
+
+def test_resuming_stops_and_both_ways_on_work(run, tmp_path, capsys):
+    unedited, accepting = (shutil.copytree(run, tmp_path / name) for name in "ab")
+    resume(unedited)
+    edited_model(tmp_path, *RELU_SQUARED)
+    before = contents(run)
+    with pytest.raises(UserError, match="code has changed.*--model=.*--accept_code_change"):
+        resume(run)
+    assert contents(run) == before
+
+    resume(run, model=run / "code" / "mine.py")
+    torch.testing.assert_close(weights_of(run), weights_of(unedited), rtol=0, atol=0)
+
+    resume(accepting, accept_code_change=True)
+    assert "square" in (accepting / "code-2" / "mine.py").read_text()
+    assert "square" not in (accepting / "code" / "mine.py").read_text()
+    capsys.readouterr()
+    resume(accepting, max_iters=9)
+    assert "changed" not in capsys.readouterr().err
+    edited_model(tmp_path)  # the acceptance was for that one change
+    with pytest.raises(UserError, match="code has changed.*code-2"):
+        resume(accepting, max_iters=10)
+
+
+@pytest.mark.parametrize("precision", [{}, dict(dtype="bfloat16"), dict(master_weights=True)])
+def test_a_refactoring_or_another_precision_raises_no_alarm(run, tmp_path, capsys, precision):
+    resume(run, max_iters=7, **precision)
+    silu = "(x @ gate.mT) / (1 + (-x @ gate.mT).exp())"
+    edited_model(tmp_path, "F.silu(x @ gate.mT)", silu, "import torch\n", "import torch  # hello\n")
+    resume(run, dtype="float32", master_weights=False)
+    nanokimi.load(run)
+    assert "changed" not in capsys.readouterr().err
+
+
+def test_a_new_parameter_is_named_and_the_checkpoint_is_not_blamed(run, tmp_path):
+    line = "self.norm = RMSNorm(config.n_embd)"
+    edited_model(tmp_path, line, f"{line}; self.gain = nn.Parameter(torch.ones(1))")
+    for action in (lambda: nanokimi.load(run), lambda: resume(run, accept_code_change=True)):
+        with pytest.raises(UserError, match="only the model has gain.*--model=") as caught:
+            action()
+        assert "damaged" not in str(caught.value)
+
+
+def test_a_setting_that_a_user_adds_may_change_and_one_that_is_gone_is_named(run, tmp_path, capsys):
+    edited_model(tmp_path, *NEW_FIELD)
+    resume(run, max_iters=7, z_loss=0.1)
+    resume(run, z_loss=0.2)
+    assert nanokimi.load(run).model.config.z_loss == 0.2
+    edited_model(tmp_path)
+    with pytest.raises(UserError, match="z_loss=0.2, which today's code has no setting for"):
+        resume(run, max_iters=9)
+    nanokimi.load(run)
+    assert "z_loss=0.2" in capsys.readouterr().err
+    assert resume(run, max_iters=9, accept_code_change=True)["step"] == 9
+
+
+def test_an_edit_to_model_py_itself_is_noticed(tiny, tmp_path):
+    cfg = tiny()
+    train(cfg)
+    clone = tmp_path / "clone"
+    skip = shutil.ignore_patterns(".*", "tests", "docs", "out", "build", "*venv*")
+    shutil.copytree(ROOT, clone, ignore=skip)
+    shutil.copy(edited_model(tmp_path, *RELU_SQUARED), clone / "model.py")
+    done = script(clone / "sample.py", "--out_dir", cfg.out_dir, "--max_new_tokens=1")
+    assert done.returncode == 0 and f"--model={Path(cfg.out_dir, 'code/model.py')}" in done.stderr
