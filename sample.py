@@ -15,8 +15,8 @@ from typing import ClassVar, Literal
 import torch
 from torch import nn
 
+import model as k2
 from data import Tokenizer
-from model import generate_tokens, pick_token
 from nanokimi import models, settings
 from nanokimi.checks import check_ranges
 from nanokimi.device import pick_device
@@ -58,9 +58,9 @@ def continuation(
             prompt, cfg.max_new_tokens, cfg.temperature, cfg.top_k, cfg.top_p, use_cache
         )
     else:
-        pick = partial(pick_token, temperature=cfg.temperature, top_k=cfg.top_k, top_p=cfg.top_p)
+        pick = partial(k2.pick_token, temperature=cfg.temperature, top_k=cfg.top_k, top_p=cfg.top_p)
         block_size = models.config_values(model)["block_size"]
-        tokens = generate_tokens(model, prompt, cfg.max_new_tokens, pick, block_size, use_cache)
+        tokens = k2.generate_tokens(model, prompt, cfg.max_new_tokens, pick, block_size, use_cache)
     return tokenizer.stream(takewhile(lambda token: token != tokenizer.eot, tokens))
 
 
@@ -83,7 +83,7 @@ def write_sample(
 
 def load(out_dir: str = "", which: str = "latest") -> tuple[nn.Module, Tokenizer]:
     """A run's model, on the CPU and ready to evaluate, and its tokenizer."""
-    saved, model = load_run(out_dir, which)
+    saved, model = load_run(out_dir, which, k2=k2)
     return model, Tokenizer.from_dict(saved.tokenizer)
 
 
@@ -92,7 +92,7 @@ def sample(cfg: SampleSettings) -> None:
     if cfg.prompt.startswith("FILE:"):  # as in nanoGPT
         path = Path(cfg.prompt.removeprefix("FILE:")).expanduser()
         cfg = replace(cfg, prompt=read_text(path))
-    saved, model = load_run(cfg.out_dir, cfg.checkpoint, cfg.model)
+    saved, model = load_run(cfg.out_dir, cfg.checkpoint, cfg.model, k2)
     print(f"loaded {saved.path}", file=sys.stderr)
     tokenizer = Tokenizer.from_dict(saved.tokenizer)
     model.to(pick_device(cfg.device))

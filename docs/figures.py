@@ -154,7 +154,7 @@ def latent_cache(cfg: Settings) -> Figure:
         names = ["every head's key and value", "latent and rotary key"]
         axes.bar_label(axes.bar(names, [ordinary, latent], color=["C1", "C0"]), fmt="{:,.0f}")
         axes.set(title=title, ymargin=0.1)
-    both[0].set_ylabel("numbers cached, a token and layer")
+    both[0].set_ylabel("numbers cached per token and layer")
     return figure
 
 

@@ -158,7 +158,7 @@ def measure_model(cfg: "Settings", vocab_size: int) -> tuple[int, int]:
     """Its parameters, and the activations that a token leaves: at least each matrix's outputs."""
     try:
         with torch.device("meta"):  # shapes alone, in no memory
-            model = models.build(models.name_in(cfg), asdict(cfg) | {"vocab_size": vocab_size})
+            model = models.build(models.module_of(cfg), asdict(cfg) | {"vocab_size": vocab_size})
     except (NotImplementedError, RuntimeError) as error:
         if "overflow" in str(error):
             raise UserError(f"these sizes are beyond any machine: {SHRINK}") from None

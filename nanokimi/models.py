@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import MISSING, Field, asdict, field, fields, is_dataclass, make_dataclass, replace
@@ -53,13 +54,30 @@ def load(name: str) -> ModuleType:
     if full_name(name) == "k2":
         return top_level("model")
     plugin = run_file(model_file(name))
-    if not hasattr(plugin, "Model") and hasattr(plugin, "Kimi"):  # a copy of an older model.py
-        vars(plugin)["Model"] = plugin.Kimi
-    if not (hasattr(plugin, "Model") and is_dataclass(getattr(plugin, "ModelConfig", None))):
-        raise UserError(f"model={name} must define the dataclass ModelConfig and the class Model")
+    model_class(plugin)
+    if not is_dataclass(getattr(plugin, "ModelConfig", None)):
+        raise UserError(f"model={name} must define the dataclass ModelConfig")
     if "vocab_size" not in config_fields(plugin.ModelConfig):
         raise UserError(f"model={name}: its ModelConfig needs the field vocab_size")
     return plugin
+
+
+def model_class(plugin: ModuleType) -> type[nn.Module]:
+    for name in ("Model", "Kimi"):  # a copy of an older model.py has only the second
+        if hasattr(plugin, name):
+            return getattr(plugin, name)
+    raise UserError(f"{plugin.__file__} must define the class Model")
+
+
+def module_of(cfg: "Settings") -> ModuleType:
+    """For k2, the model.py that train.py imported: a copy of the scripts has its own."""
+    if name_in(cfg) == "k2":
+        return sys.modules[k2_config_class(type(cfg)).__module__]
+    return load(cfg.model)
+
+
+def k2_config_class(settings: type) -> type:
+    return next(cls for cls in settings.__mro__ if cls.__name__ == "ModelConfig")
 
 
 # Settings
@@ -94,8 +112,7 @@ def settings_class(cls: type, name: str) -> type:
 
 @cache
 def swap_model_fields(base: type, config_class: type) -> type:
-    k2_config = next(cls for cls in base.__mro__ if cls.__name__ == "ModelConfig")
-    k2_names = {item.name for item in fields(k2_config)}
+    k2_names = {item.name for item in fields(k2_config_class(base))}
     defaults = asdict(base())
     kinds = get_type_hints(config_class)
 
@@ -147,13 +164,13 @@ def values_of(config: object) -> dict:
 # Building and measuring
 
 
-def build(name: str, values: dict[str, object]) -> nn.Module:
+def build(plugin: ModuleType | str, values: dict[str, object]) -> nn.Module:
     """A model from settings, of which it takes those that its ModelConfig has."""
-    plugin = load(name)
+    plugin = load(plugin) if isinstance(plugin, str) else plugin
     config = config_for(plugin.ModelConfig, values)
     if hasattr(config, "resolved"):
         config = config.resolved()
-    model = plugin.Model(config)
+    model = model_class(plugin)(config)
     # Model need not keep its config, but a checkpoint and sampling do.
     model.config_values = {"block_size": values["block_size"]} | values_of(config)
     return model

@@ -104,6 +104,19 @@ def test_a_refactoring_or_another_precision_raises_no_alarm(run, tmp_path, capsy
     assert "changed" not in capsys.readouterr().err
 
 
+def test_a_tie_between_experts_raises_no_alarm(tiny, tmp_path, capsys):
+    """Here two experts always tie, and the edit breaks the tie the other way."""
+    line = "chosen = (scores.detach() + self.router_bias)"
+    tied = "chosen = (self.router_bias + torch.tensor([1, 0.5 {} 1e-7, 0.5, 0]))"
+    cfg = tiny(model=edited_model(tmp_path, line, tied.format("+")), balance_rate=0)
+    train(cfg)
+    idx = torch.tensor([[1, 2, 3]])
+    before = nanokimi.load(cfg.out_dir).model(idx)[0]
+    edited_model(tmp_path, line, tied.format("-"))
+    assert (nanokimi.load(cfg.out_dir).model(idx)[0] - before).abs().max() > 1e-2
+    assert "changed" not in capsys.readouterr().err
+
+
 def test_a_new_parameter_is_named_and_the_checkpoint_is_not_blamed(run, tmp_path):
     line = "self.norm = RMSNorm(config.n_embd)"
     edited_model(tmp_path, line, f"{line}; self.gain = nn.Parameter(torch.ones(1))")

@@ -1,5 +1,6 @@
 """The code and the commands in the docs, taken from the pages and run."""
 
+import math
 import re
 import runpy
 import shlex
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TINY, flags, script
+from conftest import ROOT, TINY, edited_model, flags, script
 from matplotlib.image import imread
 
 import sample
@@ -18,6 +19,7 @@ from nanokimi.backend import why_no_interpreter
 from nanokimi.errors import UserError
 from nanokimi.export import ExportSettings, export
 from nanokimi.run import checkpoint
+from nanokimi.run.metrics import read_metrics
 from optimizer import split_parameters
 from train import train
 
@@ -64,17 +66,38 @@ def test_your_own_optimizer(follow):
     assert values[0] > 3 * values[7]
 
 
-def test_a_change_to_attention(follow, tmp_path, monkeypatch, capsys):
-    part = section("modifying.md", "A change to attention")
-    old, new = (line[1:] for line in block(part, "diff").splitlines())
-    source = (ROOT / "model.py").read_text(encoding="utf-8")
-    assert source.count(old) == source.count("class Block(") == 1
-    source = source.replace(old, new)
-    source = source.replace("class Block(", block(part, "python") + "\n\nclass Block(")
-    (tmp_path / "model.py").write_text(source, encoding="utf-8")
-    spec = spec_from_file_location("model", tmp_path / "model.py")
-    monkeypatch.setitem(sys.modules, "model", changed := module_from_spec(spec))
+def edit_model(part, folder, monkeypatch, *more):
+    """Apply a section's diff to a copy of model.py, which the scripts then import."""
+    edits = []
+    for old, new in re.findall(r"^-(.*\n)((?:\+.*\n)+)", block(part, "diff"), re.MULTILINE):
+        edits += [old, re.sub(r"(?m)^\+", "", new)]
+    spec = spec_from_file_location("model", edited_model(folder, *edits, *more))
+    changed = module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "model", changed)
     spec.loader.exec_module(changed)
+    return changed
+
+
+def test_a_new_model(follow, capsys):
+    follow(section("modifying.md", "A new model"))
+    assert len(capsys.readouterr().out) == 100 + 1
+    assert checkpoint.find("out/bigram").weights()["hidden.weight"].shape == (48, 48)
+
+
+def test_a_new_loss_term(follow, tiny, tmp_path, monkeypatch):
+    part = section("modifying.md", "A new loss term")
+    plain = train(tiny(max_iters=1, learning_rate=0))
+    edit_model(part, tmp_path, monkeypatch)
+    follow(part, max_iters=1, learning_rate=0)
+    (line,) = read_metrics(Path("out/z-loss"))
+    assert line["val_loss"] == plain["val_loss"]
+    assert line["loss"] - plain["loss"] == pytest.approx(0.01 * math.log(19) ** 2, rel=0.2)
+
+
+def test_a_new_attention(follow, tmp_path, monkeypatch, capsys):
+    part = section("modifying.md", "A new attention")
+    added = block(part, "python") + "\n\nclass Block("
+    changed = edit_model(part, tmp_path, monkeypatch, "class Block(", added)
     follow(part, learning_rate=0.02)
     assert len(capsys.readouterr().out) > 100
 
@@ -93,8 +116,9 @@ def test_a_change_to_attention(follow, tmp_path, monkeypatch, capsys):
 
 
 def test_your_own_data(follow, capsys):
-    follow(section("modifying.md", "Your own data"), max_iters=2)
-    assert capsys.readouterr().out.startswith("<kimis>")
+    follow(section("modifying.md", "Your own data"), max_iters=150, n_embd=64, warmup_iters=10)
+    answer = capsys.readouterr().out
+    assert re.fullmatch(r"<kimis>s[a-z]{4}\n", answer), "five letters, from the last, then the end"
     _, tokenizer = sample.load("out/words")
     assert tokenizer.decode(range(tokenizer.eot)) == "<>abcdefghijklmnopqrstuvwxyz"
 

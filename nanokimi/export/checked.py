@@ -14,9 +14,6 @@ from nanokimi.export.weights import ONLY_STOCK, Tensors, config_json, rename
 from nanokimi.run import probe
 from nanokimi.run.checkpoint import Checkpoint
 
-TIE_WIDTH = 1e-6  # router scores this close may come in either order, by rounding alone
-TIE_BREAKS = 8
-
 
 def as_deepseek(saved: Checkpoint, weights: Tensors) -> tuple[Json, Tensors]:
     """The config and the weights to export. No code is run that the run holds or names."""
@@ -57,16 +54,11 @@ def as_deepseek(saved: Checkpoint, weights: Tensors) -> tuple[Json, Tensors]:
 
 
 def _gives(expected: probe.Probe, config: Json, weights: Tensors) -> bool:
-    """A token that picks another expert on a tie changes the logits, though not the model."""
-    generator = torch.Generator().manual_seed(0)
     biases = {name: w for name, w in weights.items() if name.endswith("e_score_correction_bias")}
-    nudged: Tensors = {}
-    for _ in range(1 + TIE_BREAKS if biases else 1):
-        if expected.matches(reference.logits(config, weights | nudged, expected.tokens)):
-            return True
-        for name, bias in biases.items():
-            nudged[name] = bias + TIE_WIDTH * torch.randn(len(bias), generator=generator)
-    return False
+    return any(
+        expected.matches(reference.logits(config, weights | nudged, expected.tokens))
+        for nudged in probe.tie_breaks(biases)
+    )
 
 
 def _check_against_model_py(

@@ -1,6 +1,7 @@
 """Whether a model's code still means by a checkpoint's weights what the run's code meant."""
 
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from torch import nn
@@ -27,9 +28,9 @@ def use_old_copy(saved: Checkpoint) -> str:
     return f"The run keeps a copy of its code: to use that, add --model={path}"
 
 
-def rebuild(saved: Checkpoint, name: str) -> nn.Module:
-    """The named model, in the shape that the run had, with new weights."""
-    config_class = models.load(name).ModelConfig
+def rebuild(saved: Checkpoint, plugin: ModuleType) -> nn.Module:
+    """The model in the shape that the run had, with new weights."""
+    config_class = plugin.ModelConfig
     known = models.config_fields(config_class)
     values = dict(saved.model_config)
     for setting in set(values) & set(known):
@@ -37,7 +38,7 @@ def rebuild(saved: Checkpoint, name: str) -> nn.Module:
             values[setting] = convert(config_class, setting, values[setting])
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(saved.settings["seed"])  # for unsaved buffers
-        return models.build(name, values)
+        return models.build(plugin, values)
 
 
 def check_shapes(saved: Checkpoint, model: nn.Module, shapes: dict[str, list[int]]) -> None:
@@ -64,8 +65,15 @@ def has_changed(saved: Checkpoint, model: nn.Module) -> bool:
     """For a model on the CPU, with the checkpoint's weights."""
     if saved.probe is None:
         return False
-    logits = probe.logits_of(model, torch.tensor([saved.probe.tokens]))
-    return not saved.probe.matches(logits[0])
+    idx = torch.tensor([saved.probe.tokens])
+    biases = {n: b.clone() for n, b in model.named_buffers() if n.endswith("router_bias")}
+    for nudged in probe.tie_breaks(biases):
+        model.load_state_dict(nudged, strict=False)
+        matches = saved.probe.matches(probe.logits_of(model, idx)[0])
+        model.load_state_dict(biases, strict=False)
+        if matches:
+            return False
+    return True
 
 
 def change_message(saved: Checkpoint) -> str:
@@ -82,16 +90,23 @@ def lost_settings_message(saved: Checkpoint, names: list[str]) -> str:
     return f"{saved.run} was trained with {listed}, which today's code has no setting for{where}"
 
 
-def load_run(out_dir: str | Path, which: str, name: str = "") -> tuple[Checkpoint, nn.Module]:
-    """A checkpoint and its model, on the CPU, after a warning if the model's code has changed."""
+def load_run(
+    out_dir: str | Path, which: str, name: str = "", k2: ModuleType | None = None
+) -> tuple[Checkpoint, nn.Module]:
+    """A checkpoint and its model, on the CPU, after a warning if the model's code has changed.
+
+    `k2` is the caller's model.py, which in a copy of the scripts is not the package's.
+    """
     saved, weights = checkpoint.load(out_dir, which)
     if name:
         models.trust(name)
     else:
         name = models.trusted(saved.settings.get("model", "k2"), saved.run)
-    if lost := sorted(set(saved.model_config) - models.setting_names(name)):
+    plugin = k2 if k2 and name == "k2" else models.load(name)
+    known = {*models.config_fields(plugin.ModelConfig), *models.EVERY_RUN_HAS}
+    if lost := sorted(set(saved.model_config) - known):
         note(lost_settings_message(saved, lost))
-    model = rebuild(saved, name)
+    model = rebuild(saved, plugin)
     load_weights(saved, model, weights)
     if has_changed(saved, model):
         note(change_message(saved))

@@ -23,7 +23,7 @@ Sources = dict[str, bytes]  # by their paths in the copy
 def read_sources(cfg: "Settings") -> Sources:
     """The model with the files that it imports, then the optimizer, the script and the configs."""
     sources: Sources = {}
-    model = models.model_file(models.name_in(cfg))
+    model = Path(inspect.getfile(models.module_of(cfg))).resolve()
     for path in source_files(model, skip=NOT_COPIED):
         add(sources, relative_name(path, model.parent), path)
     add(sources, "optimizer.py", ROOT / "optimizer.py")

@@ -5,6 +5,7 @@ the precision nor the sharding of a run moves them.
 """
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,8 @@ MAX_TOKENS = 256
 KEPT_POSITIONS = 8
 KEPT_COLUMNS = 16
 TOLERANCE = 2e-4  # of the largest logit. Another CPU's rounding is about a hundredth of that
+TIE_WIDTH = 1e-6  # router scores this close may come in either order, by rounding alone
+TIE_BREAKS = 8
 
 
 @dataclass
@@ -43,6 +46,17 @@ def thin_out(logits: Tensor) -> Tensor:
     positions = torch.linspace(0, n_positions - 1, min(n_positions, KEPT_POSITIONS)).long()
     columns = torch.linspace(0, vocab_size - 1, min(vocab_size, KEPT_COLUMNS)).long()
     return logits[positions][:, columns].float()
+
+
+def tie_breaks(biases: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """The routers' biases, then nudged: another expert on a tie is no change to the model."""
+    yield biases
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(TIE_BREAKS if biases else 0):
+        yield {
+            name: bias + TIE_WIDTH * torch.randn(bias.shape, generator=generator)
+            for name, bias in biases.items()
+        }
 
 
 @torch.no_grad()

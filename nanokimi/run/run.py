@@ -1,5 +1,6 @@
 """A run while it trains: the clock, the log, the saves, and stopping safely."""
 
+import inspect
 import math
 import signal
 import time
@@ -83,7 +84,7 @@ class Run:
         cfg = self.cfg
         replaces = folder.check_writable(self.dir, self.resuming, cfg.overwrite)
         if replaces:
-            inputs = [Path(cfg.dataset).expanduser(), models.model_file(models.name_in(cfg))]
+            inputs = [Path(cfg.dataset).expanduser(), Path(inspect.getfile(models.module_of(cfg)))]
             inputs += vars(cfg).get("config_files", [])
             inputs += filter(None, [plugins.plugin_file(cfg.optimizer)])
             inputs += [self.source.path] if self.source else []
@@ -138,7 +139,7 @@ class Run:
             changes.check_shapes(self.source, self.model, shapes)
             model = models.with_weights(self.world.skeleton, weights)
         else:
-            model = changes.rebuild(self.source, models.name_in(cfg))
+            model = changes.rebuild(self.source, models.module_of(cfg))
             changes.load_weights(self.source, model, weights)
         if not changes.has_changed(self.source, model):
             return
