@@ -142,7 +142,7 @@ class LatentAttention(nn.Module):
 
     def qk_clip_factors(self, tau: float) -> dict[Tensor, Tensor]:
         """A factor for each row of the weights, which brings a logit above tau down to tau."""
-        gamma = (tau / self.max_logit).clamp(max=1)[:, None]  # (H, 1)
+        gamma = torch.div(tau, self.max_logit).clamp(max=1)[:, None]  # (H, 1)
         return {
             self.q_up.weight: (gamma**self.q_powers).view(-1, 1),
             self.kv_up.weight: (gamma**self.kv_powers).view(-1, 1),
@@ -223,9 +223,8 @@ class MoE(nn.Module):
 
     def balance(self, rate: float) -> None:
         """Nudge the bias of idle experts up and of busy ones down. No auxiliary loss needed."""
-        shortfall = self.load.sum().sub(self.load, alpha=len(self.load))  # E * (mean - load)
-        nudge = shortfall.sign()
-        self.router_bias.add_(nudge - nudge.mean(dtype=torch.float32), alpha=rate)
+        nudge = (self.load.mean(dtype=torch.float32) - self.load).sign()
+        self.router_bias.add_(nudge - nudge.mean(), alpha=rate)
 
     # A first reading can skip the rest of this class: it is about GPUs and half precision.
 

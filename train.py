@@ -59,6 +59,7 @@ class Settings(ModelConfig):
     ns_steps: int = 5  # Newton-Schulz iterations
     ns_coefficients: Literal["jordan", "polar_express"] = "jordan"  # their polynomial
     ns_backend: Literal["auto", "torch", "triton"] = "auto"  # who computes them
+    ns_dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # and how precisely
     beta1: float = 0.85  # decay of AdamW's average gradient
     beta2: float = 0.95  # decay of AdamW's average squared gradient
     grad_clip: float = 1.0  # largest gradient norm (0: off)
@@ -214,6 +215,7 @@ def build_optimizer(model: nn.Module, cfg: Settings) -> torch.optim.Optimizer:
         ns_steps=cfg.ns_steps,
         ns_coefficients=cfg.ns_coefficients,
         backend=cfg.ns_backend,
+        ns_dtype=cfg.ns_dtype,
     )
     optimizer = plugins.customize(muon, cfg)  # if you brought your own, it takes over here
     for group in optimizer.param_groups:

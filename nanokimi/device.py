@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from nanokimi.errors import UserError, note
+from nanokimi.imports import top_level
 
 GET_CUDA = "this torch is CPU-only; https://pytorch.org/get-started has the CUDA build's command"
 M_TRIM_THRESHOLD = -1  # the numbers of two options of glibc's malloc
@@ -44,7 +45,8 @@ def pick_device(name: str) -> torch.device:
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     # is_bf16_supported() counts emulation, so ask for the generation instead.
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
-        if name != "float16" and "GTX" in device_name(device):  # no tensor cores: fp16 is slow
+        has_tensor_cores = top_level("optimizer")._has_tensor_cores(device)
+        if name != "float16" and not has_tensor_cores:  # without them, fp16 is slow
             name = "float32"
         elif name != "float32":
             name = "float16"

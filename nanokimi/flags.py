@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import fields
+from functools import cache
 from types import NoneType, UnionType
 from typing import Literal, Union, get_args, get_origin, get_type_hints
 
@@ -34,6 +35,11 @@ FROM_NANOGPT = {
     "bias": "nothing: K2 has no biases, but model=gpt2 has this setting",
     **dict.fromkeys(["wandb_log", "wandb_project", "wandb_run_name"], "the run's metrics.jsonl"),
 }
+
+
+@cache
+def type_hints(cls: type) -> dict:
+    return get_type_hints(cls)
 
 
 def split_arguments(arguments: Iterable[str]) -> tuple[list[str], Values]:
@@ -86,7 +92,7 @@ def literal(value: object) -> object:
 
 
 def convert(cls: type, name: str, value: object) -> object:
-    kind = get_type_hints(cls)[name]
+    kind = type_hints(cls)[name]
     if get_origin(kind) in (Union, UnionType):
         options = [option for option in get_args(kind) if option is not NoneType]
         if NoneType in get_args(kind) and str(value).lower() == "none":

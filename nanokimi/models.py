@@ -172,7 +172,7 @@ def build(plugin: ModuleType | str, values: dict[str, object]) -> nn.Module:
         config = config.resolved()
     model = model_class(plugin)(config)
     # Model need not keep its config, but a checkpoint and sampling do.
-    model.config_values = {"block_size": values["block_size"]} | values_of(config)
+    vars(model)["config_values"] = {"block_size": values["block_size"]} | values_of(config)
     return model
 
 

@@ -107,7 +107,7 @@ def test_a_refactoring_or_another_precision_raises_no_alarm(run, tmp_path, capsy
 def test_a_tie_between_experts_raises_no_alarm(tiny, tmp_path, capsys):
     """Here two experts always tie, and the edit breaks the tie the other way."""
     line = "chosen = (scores.detach() + self.router_bias)"
-    tied = "chosen = (self.router_bias + torch.tensor([1, 0.5 {} 1e-7, 0.5, 0]))"
+    tied = "chosen = (0 * scores + self.router_bias + torch.tensor([1, 0.5 {} 1e-7, 0.5, 0]))"
     cfg = tiny(model=edited_model(tmp_path, line, tied.format("+")), balance_rate=0)
     train(cfg)
     idx = torch.tensor([[1, 2, 3]])
