@@ -127,26 +127,28 @@ def test_an_error_is_said_once(torchrun, settings, bad):
 
 
 # Gloo's threads get the CPU last and the GIL seldom, as on a busy machine. Without the barrier of
-# launch.disconnect, about half of these jobs abort as Python exits.
+# launch.disconnect, such a job aborts as Python exits.
 STARVED = """
-import os, pathlib, sys, torch
+import atexit, os, pathlib, sys, torch
 from nanokimi import scale
 from train import Settings
 
-os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+cores = sorted(os.sched_getaffinity(0))
+os.sched_setaffinity(0, [cores[int(os.environ["RANK"]) % len(cores)]])
 sys.setswitchinterval(1)
+atexit.register(sum, range(10**7))  # keeps the GIL for a while, just before the end
 with scale.main_process_reports():
     world = scale.join(Settings(device="cpu"))
     for task in pathlib.Path("/proc/self/task").iterdir():
         if "pt_gloo" in (task / "comm").read_text():
             os.setpriority(os.PRIO_PROCESS, int(task.name), 19)
+    group = torch.distributed.group.WORLD  # DDP and a device mesh keep it too
     world.each(lambda: None)
 """
 
 
 @full
-@pytest.mark.parametrize("attempt", range(4))
-def test_a_finished_job_exits_cleanly_on_a_busy_machine(torchrun, tmp_path, attempt):
+def test_a_finished_job_exits_cleanly_on_a_busy_machine(torchrun, tmp_path):
     (tmp_path / "job.py").write_text(STARVED)
     agent = torchrun("--nproc_per_node=2", "job.py")
     error = agent.communicate(timeout=120)[1]
