@@ -30,7 +30,7 @@ from nanokimi.comparison.folder import check_ownership, claimed
 from nanokimi.comparison.report import spell
 from nanokimi.comparison.text import print_wrapped
 from nanokimi.comparison.trials import Trials, data_settings
-from nanokimi.device import device_name, pick_device
+from nanokimi.device import device_name, keep_freed_memory, pick_device
 from nanokimi.errors import UserError, note, plain_errors
 from train import Settings, build_model, build_optimizer, train
 
@@ -280,5 +280,6 @@ def takes_argument(cfg: Settings) -> bool:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     with plain_errors():
         compare(sys.argv[1:])

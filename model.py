@@ -71,10 +71,10 @@ def rope_turns(positions: Tensor, config: ModelConfig) -> Tensor:
 
 def rope(x: Tensor, turns: Tensor) -> Tensor:
     """Rotate each pair (a, b) of adjacent channels of x, which is (B, T, H, D)."""
-    cos, sin = turns
+    cos, sin = turns.repeat_interleave(2, -1)  # (T, 1, D)
     a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
-    rotated = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
-    return rotated.flatten(-2).to(x.dtype)
+    quarter_turn = torch.stack([-b, a], -1).flatten(-2)
+    return (x * cos + quarter_turn * sin).to(x.dtype)
 
 
 class LatentAttention(nn.Module):
@@ -150,6 +150,7 @@ class LatentAttention(nn.Module):
 
     @torch.no_grad()
     def qk_clip(self, tau: float) -> None:
+        """To change the rule, edit qk_clip_factors: a caller that holds the weights uses that."""
         for weight, factors in self.qk_clip_factors(tau).items():
             weight.mul_(factors)
 

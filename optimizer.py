@@ -147,7 +147,10 @@ class Muon(torch.optim.Optimizer):
     def muon_update(
         self, group: Group, params: list[Tensor], grads: list[Tensor], states: list[State]
     ) -> None:
-        """One step, in three stages, for parameters whose matrices have the same shape."""
+        """One step, in three stages, for parameters whose matrices have the same shape.
+
+        To change the rule, edit a stage: a caller may run the three in turn by itself.
+        """
         shape = matrix_shape(params[0], group)
         directions = self.direction(group, params, grads, states)
         stack = torch.cat([direction.reshape(-1, *shape) for direction in directions])
