@@ -248,7 +248,10 @@ class DepthAttention(nn.Module):
         sources = [source.float() for source in sources]
         with no_autocast(sources[0]):
             weights = self.weights(sources)[..., None]
-        return sum(weight * source for weight, source in zip(weights, sources)).to(dtype)
+        mean = weights[0] * sources[0]
+        for weight, source in zip(weights[1:], sources[1:]):
+            mean = mean.addcmul(weight, source)
+        return mean.to(dtype)
 
 
 class OnlySource(nn.Module):

@@ -1,0 +1,1 @@
+attn_res_layers = 1

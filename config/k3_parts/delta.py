@@ -1,0 +1,1 @@
+delta_ratio = 3

@@ -1,0 +1,1 @@
+# Nothing: with every part off, config/models/k3.py computes K2.

@@ -1,0 +1,1 @@
+expert_latent_fraction = 0.5

@@ -1,0 +1,1 @@
+situ = True

@@ -1,0 +1,134 @@
+"""K3 in the places where K2 works."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, TINY
+from k3_reference import OFF
+from scale_worker import Group, observed, stopped
+from torch.testing import assert_close
+
+import nanokimi
+from nanokimi import settings
+from nanokimi.errors import Interrupted, UserError
+from nanokimi.export import ExportSettings, export
+from nanokimi.run import checkpoint, report
+from nanokimi.run.resume import inherited_settings
+from train import Settings, train
+
+
+@pytest.fixture
+def k3(text, tmp_path, monkeypatch):
+    """k3(name, **changes): like tiny, with K3's settings."""
+    monkeypatch.setattr(report, "plot_loss", lambda *_: None)
+
+    def load(name, **changes):
+        values = TINY | dict(model="k3", dataset=str(text), out_dir=str(tmp_path / name))
+        values |= dict(block_size=20, max_iters=4, final_eval_tokens=200)
+        return settings.load(Settings, [], values | changes, inherited_settings)
+
+    return load
+
+
+def weights(cfg):
+    return checkpoint.find(cfg.out_dir).weights()
+
+
+def test_a_run_resumes_bit_for_bit(k3):
+    whole, broken = (k3(name, dropout=0.1, gradient_accumulation_steps=2) for name in "ab")
+    observed(whole)
+    with pytest.raises(Interrupted):
+        stopped(broken, 2, 0)
+    train(k3("b", init_from="resume"))
+    assert_close(weights(broken), weights(whole), rtol=0, atol=0)
+
+
+def test_a_run_loads_samples_and_fine_tunes_but_is_not_exported(k3, tmp_path, capsys):
+    first = k3("first", max_iters=12, attn_res_layers=1)
+    train(first)
+    run = nanokimi.load(first.out_dir)
+    assert run.generate("12 times", max_new_tokens=8).startswith("12 times")
+    assert "disagree" not in capsys.readouterr().err
+
+    longer = k3("second", init_from=first.out_dir, block_size=40, quantile_balancing=False)
+    assert longer.attn_res_layers == 1
+    assert train(longer)["val_loss"] < train(k3("scratch"))["val_loss"]
+
+    changes = dict(delta_ratio=2, attn_gate=False, nope=False, attn_res_layers=2, situ=False)
+    changes |= dict(expert_latent_fraction=0.25, per_head_muon=False)
+    for name, value in changes.items():
+        for folder, origin in [("first", "resume"), ("third", first.out_dir)]:
+            with pytest.raises(UserError, match=f"cannot .* with {name}={value}"):
+                train(k3(folder, init_from=origin, **{name: value}))
+
+    for to in ("folder", "file.gguf"):
+        with pytest.raises(UserError, match="can be exported|pip install gguf"):
+            export(ExportSettings(first.out_dir, to=str(tmp_path / to)))
+        assert not (tmp_path / to).exists()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [dict(dtype="bfloat16"), dict(dtype="float16"), dict(master_weights=True)],
+    ids=str,
+)
+def test_half_precision_follows_fp32(k3, changes):
+    assert train(k3("half", **changes))["val_loss"] == pytest.approx(
+        train(k3("full"))["val_loss"], abs=0.05
+    )
+
+
+def on_a_rank(values):
+    """A class of settings that was made for a plug-in cannot be sent to another process."""
+    return train(settings.load(Settings, [], values))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loopback device")
+def test_every_zero_stage_takes_the_steps_of_one_process(k3, tmp_path):
+    hard = dict(n_layer=3, attn_res_layers=1, batch_size=3, gradient_accumulation_steps=2)
+    hard |= dict(qk_clip=0.3, max_iters=3, log_interval=1)
+    alone = k3("alone", **hard)
+    train(alone)
+    assert report.read_metrics(Path(alone.out_dir))[0]["max_logit"] > 0.3
+    ranks = Group(2, tmp_path)
+    try:
+        for stage in range(4):
+            cfg = k3(f"stage{stage}", **hard, zero_stage=stage, activation_checkpointing=stage == 3)
+            ranks(on_a_rank, {k: v for k, v in vars(cfg).items() if k != "config_files"})
+            assert_close(weights(cfg), weights(alone), rtol=0, atol=2e-4)
+    finally:
+        ranks.close()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(delta_ratio=-1), "delta_ratio must be from 0"),
+        (dict(attn_res_layers=10**30), "attn_res_layers must be from 0"),
+        (dict(expert_latent_fraction=1.5), "expert_latent_fraction must be from 0"),
+        (dict(experts_per_token=1), "router would never learn"),
+        (dict(experts_per_token=4), "quantile_balancing=false"),
+        (dict(n_embd=17), "does not split"),
+        (dict(n_embd=2**20), "these sizes need"),
+        (dict(head_dim=2**20), "these sizes need"),
+    ],
+    ids=str,
+)
+def test_sizes_that_do_not_fit_are_refused(k3, changes, message):
+    with pytest.raises(UserError, match=message):
+        train(k3("run", **changes))
+
+
+def test_each_variant_of_the_ablation_turns_on_one_part():
+    def parts(variant):
+        cfg = settings.load(Settings, ["config/k3_ablation.py", str(variant)], {})
+        names = vars(cfg).keys() - vars(Settings()).keys() - {"config_files"}
+        return {name for name in names if getattr(cfg, name)}
+
+    folder = ROOT / "config" / "k3_parts"
+    variants = {file.stem: parts(file) for file in folder.glob("[!_]*.py")}
+    assert variants.pop("k2") == set()
+    everything = variants.pop("k3")
+    assert everything == set(OFF) and all(len(names) == 1 for names in variants.values())
+    assert sorted(name for names in variants.values() for name in names) == sorted(everything)
