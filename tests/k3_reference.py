@@ -17,6 +17,8 @@ def scramble(model):
     for name, tensor in model.state_dict().items():
         if name.endswith("decay_bias"):
             tensor.normal_(-3, 2)
+        elif name.endswith("query"):
+            tensor.normal_(0, 1.5)
         elif tensor.ndim == 1:
             tensor.normal_(float(name.endswith("norm.weight")), 0.3)
         else:
@@ -121,7 +123,7 @@ def residual(embedding, outputs, query, c):
     size = 2 * c.attn_res_layers
     sums = [sum(outputs[i : i + size]) for i in range(0, len(outputs), size)]
     sources = torch.stack([embedding, *sums])
-    return ((norm(sources) @ query).softmax(0)[..., None] * sources).sum(0)
+    return ((norm(sources) @ query / c.n_embd**0.5).softmax(0)[..., None] * sources).sum(0)
 
 
 def logits(model, ids):

@@ -94,7 +94,7 @@ def test_the_mix_is_that_of_flash_linear_attention():
     naive = from_fla("attnres", "naive_attnres")
     mix = scrambled().mix
     sources = [size * torch.randn(2, 9, 20) for size in (0.01, 1, 5)]
-    assert_close(mix(sources), naive(mix.query, sources, torch.ones(20)))
+    assert_close(mix(sources), naive(mix.query, sources, torch.ones(20), scale=20**-0.5))
 
 
 # ---- The whole model in llama.cpp ----
@@ -150,6 +150,7 @@ def gguf_block(w, c):
 def write_gguf(path, model):
     gguf = pytest.importorskip("gguf")
     c, weights = model.config, model.state_dict()
+    weights |= {name: w / c.n_embd**0.5 for name, w in weights.items() if name.endswith("query")}
     sizes = {
         "vocab_size": c.vocab_size,
         "context_length": 256,

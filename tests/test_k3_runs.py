@@ -68,15 +68,11 @@ def test_a_run_loads_samples_and_fine_tunes_but_is_not_exported(k3, tmp_path, ca
         assert not (tmp_path / to).exists()
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [dict(dtype="bfloat16"), dict(dtype="float16"), dict(master_weights=True)],
-    ids=str,
-)
-def test_half_precision_follows_fp32(k3, changes):
-    assert train(k3("half", **changes))["val_loss"] == pytest.approx(
-        train(k3("full"))["val_loss"], abs=0.05
-    )
+def test_half_precision_follows_fp32(k3):
+    expected = train(k3("fp32"))["val_loss"]
+    for changes in [dict(dtype="bfloat16"), dict(dtype="float16"), dict(master_weights=True)]:
+        loss = train(k3("half", overwrite=True, **changes))["val_loss"]
+        assert loss == pytest.approx(expected, abs=0.05), changes
 
 
 def on_a_rank(values):

@@ -139,7 +139,7 @@ class DeltaAttention(nn.Module):
         self.beta = nn.Linear(C, H, bias=False)
         self.decay_down = nn.Linear(C, D, bias=False)
         self.decay_up = nn.Linear(D, H * D, bias=False)
-        # The channels start with memories that last from a few tokens to a few hundred.
+        # The channels start with memories that last from two tokens to two hundred.
         rate = torch.empty(H * D).uniform_(math.log(0.001), math.log(0.1)).exp()
         self.decay_bias = nn.Parameter(rate.expm1().log())  # the paper's dt_bias
         self.decay_log_scale = nn.Parameter(torch.zeros(H))  # and its A_log
@@ -237,10 +237,12 @@ class DepthAttention(nn.Module):
 
     def weights(self, sources: list[Tensor]) -> Tensor:
         """Each token's weight for each source: (sources, B, T)."""
+        # Unscaled, as in the report, the softmax would soon saturate at our learning rates.
+        query = self.query.float() * len(self.query) ** -0.5
         logits = []
         for source in sources:  # query . RMSNorm(source), so that size alone wins no weight
             mean_square = source.square().mean(-1)
-            logits.append(source @ self.query.float() * (mean_square + 1e-6).rsqrt())
+            logits.append(source @ query * (mean_square + 1e-6).rsqrt())
         return torch.stack(logits).softmax(0)
 
     def forward(self, sources: list[Tensor]) -> Tensor:
