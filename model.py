@@ -81,8 +81,8 @@ class LatentAttention(nn.Module):
     """MLA: all heads unpack their keys and values from one small latent for each token."""
 
     max_logit: Tensor  # (H,): each head's largest since the last step, for QK-Clip
-    q_powers: Tensor
-    kv_powers: Tensor
+    q_exponents: Tensor
+    kv_exponents: Tensor
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -102,12 +102,12 @@ class LatentAttention(nn.Module):
         self.out = nn.Linear(H * D, C, bias=False)
         nn.init.zeros_(self.out.weight)  # every block starts as the identity
 
-        # QK-Clip shrinks a head's logits by a factor gamma: its queries and its keys each by the
-        # root. But the rotary key serves the other heads too, so there the query takes all of it.
-        q_powers = [0.5] * self.content_dim + [1.0] * self.rope_dim
-        kv_powers = [0.5] * self.content_dim + [0.0] * D  # a head's rows are [key | value]
-        self.register_buffer("q_powers", torch.tensor(q_powers), persistent=False)
-        self.register_buffer("kv_powers", torch.tensor(kv_powers), persistent=False)
+        # QK-Clip shrinks a head's logits by a factor gamma: its queries and its keys each by its
+        # square root. But all heads share the rotary key, so there the query takes all of it.
+        q_exponents = [0.5] * self.content_dim + [1.0] * self.rope_dim
+        kv_exponents = [0.5] * self.content_dim + [0.0] * D  # a head's rows are [key | value]
+        self.register_buffer("q_exponents", torch.tensor(q_exponents), persistent=False)
+        self.register_buffer("kv_exponents", torch.tensor(kv_exponents), persistent=False)
         self.register_buffer("max_logit", torch.zeros(H), persistent=False)
 
     def forward(self, x: Tensor, turns: Tensor, cache: list[Tensor] | None = None) -> Tensor:
@@ -120,8 +120,11 @@ class LatentAttention(nn.Module):
         # Compress the token to a latent, and one rotary key that all heads share.
         latent, k_rope = self.kv_down(x).split([self.kv_rank, self.rope_dim], -1)
         latent = self.kv_norm(latent)  # (B, T, kv_rank)
-        k_rope = rope(k_rope[:, :, None], turns[..., self.content_dim // 2 :])  # (B, T, 1, rotary)
-        if cache:  # these two are all that a past token leaves behind
+        rotary_turns = turns[..., self.content_dim // 2 :]
+        k_rope = rope(k_rope[:, :, None], rotary_turns)  # (B, T, 1, rotary)
+
+        # When generating, these two are all that a past token leaves behind.
+        if cache:  # it is empty until the prompt has been read
             latent = torch.cat([cache[0], latent], 1)
             k_rope = torch.cat([cache[1], k_rope], 1)
         if cache is not None:
@@ -137,15 +140,15 @@ class LatentAttention(nn.Module):
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
         y = F.scaled_dot_product_attention(q, k, v, is_causal=T > 1)
         if self.training and cache is None:
-            self.max_logit.clamp_(min=largest_logits(q, k))
+            self.max_logit.clamp_(min=largest_logits(q, k))  # a running maximum
         return self.out(y.transpose(1, 2).flatten(2))
 
     def qk_clip_factors(self, tau: float) -> dict[Tensor, Tensor]:
         """A factor for each row of the weights, which brings a logit above tau down to tau."""
         gamma = torch.div(tau, self.max_logit).clamp(max=1)[:, None]  # (H, 1)
         return {
-            self.q_up.weight: (gamma**self.q_powers).view(-1, 1),
-            self.kv_up.weight: (gamma**self.kv_powers).view(-1, 1),
+            self.q_up.weight: (gamma**self.q_exponents).view(-1, 1),
+            self.kv_up.weight: (gamma**self.kv_exponents).view(-1, 1),
         }
 
     @torch.no_grad()
@@ -172,9 +175,10 @@ class SwiGLU(nn.Module):
     def weights(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.gate, self.up, self.down
 
-    def forward(self, x: Tensor, *picked: Tensor) -> Tensor:
-        """With its own weights, or with those that were picked from its stack."""
-        return swiglu(x, *(picked or self.weights()))
+    def forward(self, x: Tensor, *expert_weights: Tensor) -> Tensor:
+        """For a stack, the caller passes the weights of the experts that are to run."""
+        gate, up, down = expert_weights or self.weights()
+        return swiglu(x, gate, up, down)
 
 
 class MoE(nn.Module):
@@ -201,20 +205,21 @@ class MoE(nn.Module):
         weights = scores.gather(1, chosen)  # the bias picks, but does not weigh
         # Make them sum to sqrt(K), so that K unrelated outputs add up to about the size of one.
         if self.top_k > 1:  # a lone weight would always be 1, and the router would never learn
-            weights = weights * (self.top_k**0.5 / (weights.sum(1, keepdim=True) + 1e-20))
+            total = weights.sum(1, keepdim=True) + 1e-20
+            weights = weights * (self.top_k**0.5 / total)
         return chosen, weights
 
     def forward(self, x: Tensor) -> Tensor:
         shape = x.shape
         x = x.flatten(0, 1)  # (N, C)
         chosen, weights = self.route(x)
-        chosen = chosen.flatten()  # (N * K,): visit i is token i // K's
+        chosen = chosen.flatten()  # (N * K,): assignment i is token i // K's
         weights = weights.flatten()
         counts = torch.zeros_like(self.load).index_add_(0, chosen, torch.ones_like(chosen))
         if self.training:
             self.load += counts
 
-        # Line the visits up by expert, run the experts, and add each result to its token.
+        # Sort the assignments by expert, run the experts, and add each result to its token.
         order = chosen.argsort(stable=True)
         token = order // self.top_k
         y = self.run_experts(x.index_select(0, token), counts)  # (N * K, C)
@@ -227,7 +232,7 @@ class MoE(nn.Module):
         nudge = (self.load.mean(dtype=torch.float32) - self.load).sign()
         self.router_bias.add_(nudge - nudge.mean(), alpha=rate)
 
-    # A first reading can skip the rest of this class: it is about GPUs and half precision.
+    # A first reading can skip the rest of this class: speed, half precision and an old name.
 
     def run_experts(self, x: Tensor, counts: Tensor) -> Tensor:
         """x holds expert 0's tokens, then expert 1's, and so on."""
@@ -251,6 +256,7 @@ class MoE(nn.Module):
 
     @property
     def K(self) -> int:
+        """The released name of top_k."""
         return self.top_k
 
     @K.setter
@@ -294,7 +300,7 @@ class Kimi(nn.Module):
 
         A cache starts as one empty list per block, takes a whole prompt, then a token at a time.
         """
-        n_cached = cache[0][0].size(1) if cache and cache[0] else 0
+        n_cached = cache[0][0].size(1) if cache and cache[0] else 0  # block 0's latents
         if n_cached and idx.size(1) > 1:
             raise ValueError("a cache that holds tokens takes one more at a time")
         positions = torch.arange(n_cached, n_cached + idx.size(1), device=idx.device)

@@ -9,6 +9,7 @@ This file stands alone: it needs torch, and nanokimi only for the Triton kernels
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -29,7 +30,7 @@ SCALINGS: dict[str, Callable[[int, int], float]] = {
 
 
 def plain_iteration(X: Tensor, triples: Triples, product: Product) -> Tensor:
-    """A step keeps U and V, and sends each singular value s to a s + b s^3 + c s^5."""
+    """Newton-Schulz. A step keeps U and V, and sends each singular value s to as + bs^3 + cs^5."""
     for a, b, c in triples:
         A = product(X, X.mT)  # X X^T
         B = product(A, A, alpha=c, addend=A, beta=b)  # b A + c A^2
@@ -58,7 +59,8 @@ def _normalize_and_iterate(
     # The Gram form, further down, is less work on a wide matrix. bf16 is too coarse for it.
     wide = X.size(2) > 1.5 * X.size(1)
     iterate = gram_iteration if wide and dtype != torch.bfloat16 else plain_iteration
-    product = pick_product(backend, X, trial=lambda candidate: iterate(X, triples, candidate))
+    trial = partial(iterate, X, triples)
+    product = pick_product(backend, X, trial)  # symmetric_product, or a kernel that is faster
     X = iterate(X, triples, product)
 
     if tall:
@@ -135,10 +137,10 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        _follow_scheduler(self)
+        _follow_scheduler(self)  # OneCycleLR moves the momentum too
         for group in self.param_groups:
             update = self.muon_update if group["use_muon"] else self.adamw_update
-            for params in batches(group):
+            for params in batches(group):  # those that can be updated together
                 grads: list = [p.grad for p in params]
                 states = [self.state[p] for p in params]
                 update(group, params, grads, states)

@@ -20,7 +20,7 @@ from data import Tokenizer
 from nanokimi import models, settings
 from nanokimi.checks import check_ranges
 from nanokimi.device import pick_device
-from nanokimi.errors import UserError, plain_errors
+from nanokimi.errors import UserError, note, plain_errors
 from nanokimi.run.changes import load_run
 from nanokimi.sampling import cache_works, has_own_generate
 from nanokimi.text import read_text
@@ -92,6 +92,8 @@ def sample(cfg: SampleSettings) -> None:
     if cfg.prompt.startswith("FILE:"):  # as in nanoGPT
         path = Path(cfg.prompt.removeprefix("FILE:")).expanduser()
         cfg = replace(cfg, prompt=read_text(path))
+    if cfg.temperature == 0 and (cfg.top_k or cfg.top_p < 1):
+        note("no effect: top_k and top_p (with temperature=0)")
     saved, model = load_run(cfg.out_dir, cfg.checkpoint, cfg.model, k2)
     print(f"loaded {saved.path}", file=sys.stderr)
     tokenizer = Tokenizer.from_dict(saved.tokenizer)

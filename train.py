@@ -101,8 +101,8 @@ def train(cfg: Settings) -> dict:
     cfg = checks.checked(cfg)
     world = scale.join(cfg)  # the device or, under torchrun, all of them
     run = Run(cfg, world)  # the folder, with the log and the checkpoints
-    data = dataset_for(cfg, run.vocabulary)
-    checks.check_fit(cfg, data, world)
+    data = dataset_for(cfg, run.vocabulary)  # an earlier run's tokenizer is kept
+    checks.check_fit(cfg, data, world)  # is there enough text, and enough memory?
 
     # On one device, place() is model.to(device), and place_optimizer() changes nothing.
     model = world.place(build_model(cfg, data.tokenizer.vocab_size))
@@ -121,10 +121,12 @@ def train(cfg: Settings) -> dict:
             for group in optimizer.param_groups:
                 group["lr"] = group["peak_lr"] * lr_scale
             context = context_length(step, cfg)
-            batch = train_batch(data.train, context, tokens_per_step // context, cfg.seed, step)
+            n_sequences = tokens_per_step // context
+            batch = train_batch(data.train, context, n_sequences, cfg.seed, step)
             world.seed_dropout(step)
 
-            # 2. Forward and backward, one micro-batch at a time. The gradients add up.
+            # 2. Forward and backward, one micro-batch at a time. The gradients add up,
+            # under torchrun over the ranks too.
             batch_loss = torch.zeros((), device=world.device)
             for x, y in world.micro_batches(batch):  # inputs and next tokens, both (B, T)
                 with torch.autocast(world.device.type, world.dtype, enabled=mixed_precision):
@@ -141,9 +143,9 @@ def train(cfg: Settings) -> dict:
             optimizer.zero_grad()
 
             # 4. Kimi's two updates that need no gradient: QK-Clip and expert balancing.
-            stats = {}
+            stats: dict[str, torch.Tensor] = {}
             if hasattr(model, "after_step"):
-                stats = model.after_step(cfg.qk_clip, cfg.balance_rate)
+                stats = model.after_step(cfg.qk_clip, cfg.balance_rate) or {}
 
             # 5. Evaluate, log and save, each when it is due. Values stay on the device until
             # a line is written, because reading one stalls a GPU.
@@ -158,7 +160,8 @@ def train(cfg: Settings) -> dict:
                     metrics |= evaluate(model, data, world, context, cfg.eval_tokens)
             run.record(step, metrics)  # it also stops on Ctrl-C or divergence
 
-        result = run.finish(evaluate(model, data, world, cfg.block_size, cfg.final_eval_tokens))
+        evaluation = evaluate(model, data, world, cfg.block_size, cfg.final_eval_tokens)
+        result = run.finish(evaluation)
 
     if cfg.sample_tokens and run.verbose:
         closing_sample = SampleSettings(
@@ -203,7 +206,7 @@ def build_model(cfg: Settings, vocab_size: int) -> nn.Module:
 
 
 def build_optimizer(model: nn.Module, cfg: Settings) -> torch.optim.Optimizer:
-    muon = create_optimizer(
+    ours = create_optimizer(
         model,  # Muon takes its hidden matrices, and AdamW the rest
         "adamw" if cfg.optimizer.lower() == "adamw" else "muon",
         learning_rate=cfg.learning_rate,
@@ -217,7 +220,7 @@ def build_optimizer(model: nn.Module, cfg: Settings) -> torch.optim.Optimizer:
         backend=cfg.ns_backend,
         ns_dtype=cfg.ns_dtype,
     )
-    optimizer = plugins.customize(muon, cfg)  # if you brought your own, it takes over here
+    optimizer = plugins.customize(ours, cfg)  # if you brought your own, it takes over
     for group in optimizer.param_groups:
         group["peak_lr"] = group["lr"]
     return optimizer

@@ -86,6 +86,7 @@ def checked(cfg: "Settings") -> "Settings":
         )
     if hasattr(cfg, "model"):
         cfg = for_its_model(cfg)
+    note_idle_widths(cfg)
     filled: Settings = cfg.resolved()  # type: ignore[assignment]  # a copy keeps its class
     vars(filled)["config_files"] = config_files
     return filled
@@ -97,10 +98,26 @@ def for_its_model(cfg: "Settings") -> "Settings":
     cls = models.settings_class(type(cfg), name)
     models.trust(name)
     values = asdict(cfg) | {"model": name}
+    kept = {item.name for item in fields(cls)}
+    lost = [f.name for f in fields(cfg) if f.name not in kept and values[f.name] != f.default]
+    if lost:
+        note(f"model={name} has no setting {', '.join(lost)}: left out")
     try:
         return cls(**{item.name: values[item.name] for item in fields(cls) if item.name in values})
     except ValueError as error:  # sizes that do not fit together
         raise UserError(error) from None
+
+
+def note_idle_widths(cfg: "Settings") -> None:
+    """Before the widths that were left at 0 are filled in."""
+    values = vars(cfg)
+    if cfg.init_from != "scratch" or cfg.quiet or "n_dense_layers" not in values:
+        return
+    n_dense = min(cfg.n_dense_layers, cfg.n_layer) if values.get("n_experts") else cfg.n_layer
+    if values.get("expert_dim") and n_dense == cfg.n_layer:
+        note("no effect: expert_dim (with no expert layer)")
+    if values.get("mlp_dim") and n_dense == 0:
+        note("no effect: mlp_dim (with no dense layer)")
 
 
 def note_idle_settings(cfg: "Settings", model: nn.Module, n_ranks: int) -> None:
@@ -113,8 +130,14 @@ def note_idle_settings(cfg: "Settings", model: nn.Module, n_ranks: int) -> None:
         reasons["short_context_fraction=0"] = ["short_context_factor"]
     if not hasattr(model, "after_step"):
         reasons[f"model={models.name_in(cfg)}"] = ["qk_clip", "balance_rate"]
-    elif getattr(cfg, "n_experts", None) == 0:
-        reasons["n_experts=0"] = ["experts_per_token", "n_dense_layers", "balance_rate"]
+    elif getattr(model, "moes", None) == []:
+        reasons["no expert layer"] = ["experts_per_token", "balance_rate"]
+        if cfg.n_experts:
+            reasons["no expert layer"].append("n_experts")
+    if not cfg.eval_interval:
+        reasons["eval_interval=0"] = ["eval_tokens"]
+    if cfg.warmup_iters >= cfg.max_iters:
+        reasons["nothing but warm-up"] = ["schedule", "decay_fraction", "min_lr_fraction"]
     if n_ranks == 1:
         reasons["one process"] = ["zero_stage"]
     if cfg.init_from == "resume":

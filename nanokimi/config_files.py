@@ -40,7 +40,7 @@ def run_config(path: Path, current: dict[str, object]) -> ConfigFile:
 
     config = ConfigFile(path, {}, set())
     for name, value in scope.items():
-        if name.startswith("_") or callable(value):
+        if name.startswith("_") or (callable(value) and name not in current):
             continue
         if name in current and name not in assigned and value == current[name]:
             continue

@@ -14,6 +14,7 @@ from nanokimi.errors import UserError
 
 Values = dict  # settings by name
 
+NO_VALUE = ...  # of a flag that stands alone, which turns a switch on
 BOOLS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 TYPE_NAMES = {
     bool: "true or false",
@@ -43,7 +44,7 @@ def type_hints(cls: type) -> dict:
 
 
 def split_arguments(arguments: Iterable[str]) -> tuple[list[str], Values]:
-    """Config files and flags. A flag with no value has None, which turns a switch on."""
+    """Config files and flags."""
     configs = []
     flags: Values = {}
     words = list(arguments)
@@ -59,7 +60,7 @@ def split_arguments(arguments: Iterable[str]) -> tuple[list[str], Values]:
         elif words and not words[0].startswith("--"):
             flags[name] = words.pop(0)
         else:
-            flags[name] = None
+            flags[name] = NO_VALUE
     return configs, flags
 
 
@@ -88,10 +89,13 @@ def literal(value: object) -> object:
         spelling = {"true": "True", "false": "False"}.get(value.lower(), value)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return ast.literal_eval(spelling)
-    return True if value is None else value
+    return True if value is NO_VALUE else value
 
 
 def convert(cls: type, name: str, value: object) -> object:
+    default = getattr(cls, name, NO_VALUE)
+    if value is not NO_VALUE and type(value) is type(default) and value == default:
+        return value  # even if it is not of the declared type, as in `width: int = None`
     kind = type_hints(cls)[name]
     if get_origin(kind) in (Union, UnionType):
         options = [option for option in get_args(kind) if option is not NoneType]
@@ -110,13 +114,13 @@ def convert(cls: type, name: str, value: object) -> object:
     try:
         return as_type(kind, value)
     except (ValueError, KeyError, OverflowError, TypeError):
-        got = "and has no value" if value is None else f"not {value!r}"
+        got = "and has no value" if value is NO_VALUE else f"not {value!r}"
         raise UserError(f"{name} must be {TYPE_NAMES[kind]}, {got}") from None
 
 
 def as_type(kind: type, value: object) -> object:
     if kind is bool:
-        return value is None or BOOLS[str(value).lower()]
+        return value is NO_VALUE or BOOLS[str(value).lower()]
     if kind is str:
         if not isinstance(value, str | os.PathLike):
             raise TypeError

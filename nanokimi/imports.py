@@ -20,11 +20,22 @@ PACKAGE = Path(__file__).resolve().parent
 ROOT = PACKAGE / "_repo" if (PACKAGE / "_repo").is_dir() else PACKAGE.parent  # installed, or not
 STANDALONE = ("model", "optimizer", "data")  # these import no other top-level file
 TOP_LEVEL = (*STANDALONE, "train", "sample", "prepare", "compare", "bench")
+K2_NAMES = {"Kimi", "ModelConfig"}  # what `from nanokimi import` takes from model.py
+MANIFEST = ".files.json"  # marks a run's copy of its code
+
+beside_plugins: set[str] = set()  # their packages' modules: another plug-in may have its own
+first_sources: dict[str, bytes] = {}  # of the top-level files, as they were imported
 
 
 def top_level(name: str) -> ModuleType:
     """One of our top-level modules, such as "model" or "data.cache"."""
     return import_module(f"nanokimi.{name}")
+
+
+def was_edited(name: str) -> bool:
+    """Whether a top-level file has changed since this process imported it."""
+    top_level(name)
+    return first_sources[name] != (ROOT / f"{name}.py").read_bytes()
 
 
 def is_on_the_path(name: str) -> bool:
@@ -47,6 +58,8 @@ class TopLevelFinder:
         top = name.partition(".")[0]
         if package != "nanokimi" or top not in TOP_LEVEL:
             return None
+        if top != "data":
+            first_sources.setdefault(top, (ROOT / f"{top}.py").read_bytes())
         needed = [top] if top in STANDALONE else TOP_LEVEL
         if all(map(is_on_the_path, needed)):
             return ModuleSpec(fullname, AliasLoader(fullname, ""))
@@ -77,6 +90,9 @@ def redirect_imports(module: ModuleType, path: Path) -> None:
         fromlist: Sequence[str] = (),
         level: int = 0,
     ) -> ModuleType:
+        wants_k2 = name == "nanokimi" and fromlist and set(fromlist) <= K2_NAMES
+        if (wants_k2 or name == "nanokimi.model") and (path.parent / MANIFEST).exists():
+            name = "model"  # a run's copy of a plug-in goes with that run's copy of model.py
         top = name.partition(".")[0]
         if level == 0:
             sibling = path.parent / f"{name}.py"
@@ -102,6 +118,10 @@ def run_file(path: Path) -> ModuleType:
     if name in sys.modules:
         return sys.modules[name]
 
+    for stale in beside_plugins:
+        sys.modules.pop(stale, None)
+    imported_before = set(sys.modules)
+
     module = ModuleType(name)
     module.__file__ = str(path)
     redirect_imports(module, path)
@@ -114,6 +134,10 @@ def run_file(path: Path) -> ModuleType:
         raise
     finally:
         sys.path.remove(str(path.parent))
+        for new in set(sys.modules) - imported_before:
+            top = new.partition(".")[0]
+            if (path.parent / top).is_dir() and top not in (*TOP_LEVEL, "nanokimi"):
+                beside_plugins.add(new)
     return module
 
 

@@ -1,7 +1,6 @@
 """nanokimi from Python: `fit` trains a run, `load` opens one, and both give a TrainedModel."""
 
 import math
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,9 +10,9 @@ from torch import nn
 from nanokimi import models, scale
 from nanokimi.checks import check_ranges
 from nanokimi.device import pick_device
-from nanokimi.errors import UserError, note
+from nanokimi.errors import UserError
 from nanokimi.files import progress
-from nanokimi.imports import ROOT, top_level
+from nanokimi.imports import top_level, was_edited
 from nanokimi.run import folder
 from nanokimi.run.changes import load_run
 from nanokimi.run.checkpoint import Checkpoint
@@ -24,7 +23,6 @@ from nanokimi.settings import load as load_settings
 if TYPE_CHECKING:
     from data import Tokenizer
 
-IMPORTED_AT = time.time()
 EVALUATED_AT_ONCE = 2**18  # tokens, which bounds the memory for a text of any length
 
 
@@ -62,11 +60,12 @@ class TrainedModel:
             top_k=top_k,
             top_p=top_p,
             use_cache=use_cache,
+            seed=seed or 0,
         )
         cfg = load_settings(sample.SampleSettings, [], values)
         check_ranges(cfg)
         if seed is not None:
-            torch.manual_seed(seed)
+            torch.manual_seed(cfg.seed)
         start = self._saved.start_token
         return prompt + "".join(sample.continuation(self.model.eval(), self.tokenizer, cfg, start))
 
@@ -118,9 +117,8 @@ def load(
 def fit(*config_files: str | Path, **settings: object) -> TrainedModel:
     """Train as `train.py CONFIG.py ... --name=value ...` does, and load the result."""
     train = top_level("train")
-    for name in ("train.py", "model.py", "optimizer.py"):
-        if (ROOT / name).stat().st_mtime > IMPORTED_AT:
-            note(f"{name} was edited after it was imported: restart Python to use the edit")
+    for name in filter(was_edited, ("train", "model", "optimizer")):
+        raise UserError(f"{name}.py was edited after it was imported: restart Python to use it")
     cfg = load_settings(train.Settings, map(str, config_files), settings, inherited_settings)
     if cfg.init_from == "resume":
         cfg.out_dir = str(folder.find_run(cfg.out_dir))

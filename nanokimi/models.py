@@ -1,7 +1,6 @@
 """Models as plug-ins: a file that defines ModelConfig and Model. See docs/modifying.md."""
 
 import hashlib
-import json
 import sys
 from contextlib import suppress
 from copy import deepcopy
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, ClassVar, get_type_hints
 import torch
 from torch import nn
 
-from nanokimi.errors import UserError, note
+from nanokimi.errors import UserError
 from nanokimi.imports import ROOT, run_file, top_level
 
 if TYPE_CHECKING:
@@ -28,11 +27,15 @@ def shipped() -> dict[str, Path]:
     return {"k2": ROOT / "model.py", **plugins}
 
 
+def is_name(value: object) -> bool:
+    return str(value).lower() in shipped() or str(value).endswith(".py")
+
+
 def model_file(name: str) -> Path:
+    if not is_name(name):
+        raise UserError(f"model must be {', '.join(shipped())} or a FILE.py, not {name!r}")
     if name.lower() in shipped():
         return shipped()[name.lower()]
-    if not name.endswith(".py"):
-        raise UserError(f"model must be {', '.join(shipped())} or a FILE.py, not {name!r}")
     for path in (Path(name).expanduser(), ROOT / name):
         if path.is_file():
             return path.resolve()
@@ -89,13 +92,15 @@ def default_of(item: Field) -> object:
 
 def config_fields(config_class: type) -> dict[str, Field]:
     """The fields that can be settings. One that holds a function, say, cannot be saved."""
-    found = {}
-    for item in fields(config_class):
-        with suppress(TypeError):
-            json.dumps(None if default_of(item) is MISSING else default_of(item))
-            if item.init:
-                found[item.name] = item
-    return found
+    return {f.name: f for f in fields(config_class) if f.init and fits_json(default_of(f))}
+
+
+def fits_json(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and fits_json(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(fits_json, value))
+    return value is MISSING or isinstance(value, int | float | str | None)
 
 
 def setting_names(name: str) -> set[str]:
@@ -195,30 +200,32 @@ def build_plugin(cfg: "Settings", vocab_size: int) -> nn.Module:
         )
     if not torch.is_tensor(loss) or loss.ndim:
         raise UserError(f"model={cfg.model}: given targets, the loss must be a single number")
+    for name, value in model.state_dict().items():
+        if not torch.is_tensor(value):
+            raise UserError(f"model={cfg.model}: {name} cannot be saved, as it is no tensor")
     return model.train()
 
 
 def without_weights(model: nn.Module) -> nn.Module | None:
-    """A copy of a model as it was built, that takes no memory until it is given weights."""
+    """A copy of a model as it was built, that takes no memory until it is given weights.
+
+    None if it cannot be copied. A copy's closures, for one, would still use the original.
+    """
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    if any(getattr(value, "__closure__", None) for value in attributes):
+        return None
     stand_ins = {id(p): nn.Parameter(p.to("meta"), requires_grad=False) for p in model.parameters()}
     try:
         return deepcopy(model, stand_ins)
-    except (TypeError, RuntimeError) as error:
-        note(f"checkpoints will have no probe, because the model cannot be copied: {error}")
+    except (TypeError, RuntimeError):
         return None
-
-
-def with_weights(skeleton: nn.Module, weights: dict[str, torch.Tensor]) -> nn.Module:
-    model = deepcopy(skeleton)
-    model.load_state_dict(weights, assign=True)
-    return model
 
 
 def count_parameters(model: nn.Module, cfg: "Settings") -> tuple[int, int]:
     """All of them, and those that one token uses: of "experts", only experts_per_token."""
     total = sum(p.numel() for p in model.parameters())
-    n_experts = getattr(cfg, "n_experts", 0)
-    if not n_experts:
+    n_experts = vars(cfg).get("n_experts")
+    if not n_experts or "experts_per_token" not in vars(cfg):
         return total, total
     routed = sum(p.numel() for name, p in model.named_parameters() if ".experts." in name)
     return total, total - routed + routed * cfg.experts_per_token // n_experts

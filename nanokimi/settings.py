@@ -15,7 +15,7 @@ import torch
 from nanokimi import models
 from nanokimi.config_files import ConfigFile, find_file, run_config
 from nanokimi.errors import UserError, note
-from nanokimi.flags import Values, convert, literal, read_flag, split_arguments
+from nanokimi.flags import NO_VALUE, Values, convert, literal, read_flag, split_arguments
 from nanokimi.imports import ROOT
 
 __all__ = ["convert", "find_file", "literal", "read_flag", "split_arguments"]
@@ -40,7 +40,10 @@ def load(cls: type[T], configs: Iterable[str], flags: Values, inherit: Inherit |
     # Which settings exist depends on the model, and any layer may choose that.
     files: list[ConfigFile] = []
     for name in configs:
-        files.append(run_config(find_file(name), values_so_far(cls, files, flags)))
+        file = run_config(find_file(name), values_so_far(cls, files, flags))
+        if "model" in file.own_names and not models.is_name(file.values["model"]):
+            del file.values["model"]  # a variable of the file's own, as in model = "small"
+        files.append(file)
     asked = merge([*(file.values for file in files), flags])
     inherited = inherit(read_known(cls, asked)) if inherit else {}
     final = for_model(cls, inherited | asked)
@@ -69,7 +72,7 @@ def free_config_files(cls: type, configs: list[str], flags: Values) -> tuple[lis
     for name, kind in get_type_hints(for_model(cls, flags)).items():
         if kind is bool and str(flags.get(name)).endswith(".py"):
             configs.append(flags[name])
-            flags[name] = None
+            flags[name] = NO_VALUE
     return configs, flags
 
 

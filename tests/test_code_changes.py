@@ -1,5 +1,6 @@
 """A run knows its code: it keeps a copy, and notices when today's gives other logits."""
 
+import inspect
 import shutil
 from pathlib import Path
 
@@ -57,6 +58,14 @@ def test_a_run_keeps_the_files_that_made_it(text, tmp_path):
     assert resume(run, model=run / "code" / "mine.py")["step"] == 8  # with its own layers.py
 
 
+def test_the_copy_of_a_plug_in_built_on_kimi_uses_the_runs_own_model_py(tiny, tmp_path):
+    (tmp_path / "thin.py").write_text("from nanokimi import Kimi, ModelConfig")
+    cfg = tiny(model=str(tmp_path / "thin.py"))
+    train(cfg)
+    model = nanokimi.load(cfg.out_dir, model=Path(cfg.out_dir, "code", "thin.py")).model
+    assert inspect.getfile(type(model)) == str(Path(cfg.out_dir, "code", "model.py"))
+
+
 def test_sampling_evaluating_and_fine_tuning_warn_and_go_on(run, text, tmp_path, capsys):
     edited_model(tmp_path, *RELU_SQUARED)
     for action in (
@@ -84,8 +93,8 @@ def test_resuming_stops_and_both_ways_on_work(run, tmp_path, capsys):
     torch.testing.assert_close(weights_of(run), weights_of(unedited), rtol=0, atol=0)
 
     resume(accepting, accept_code_change=True)
-    assert "square" in (accepting / "code-2" / "mine.py").read_text()
-    assert "square" not in (accepting / "code" / "mine.py").read_text()
+    assert "relu" in (accepting / "code-2" / "mine.py").read_text()
+    assert "relu" not in (accepting / "code" / "mine.py").read_text()
     capsys.readouterr()
     resume(accepting, max_iters=9)
     assert "changed" not in capsys.readouterr().err

@@ -13,7 +13,7 @@ from conftest import ROOT, TINY, command, contents
 import model
 import nanokimi
 import optimizer
-from nanokimi import evaluate, library
+from nanokimi import evaluate, imports, library
 from nanokimi.errors import UserError
 
 
@@ -43,6 +43,13 @@ def test_fit_resolves_settings_as_the_command_line_does(text, tmp_path):
     assert longer.metrics[-1]["step"] == 8
     with pytest.raises(UserError, match="did you mean n_layer"):
         nanokimi.fit(n_layers=2)
+
+
+def test_fit_refuses_to_train_code_that_has_been_edited_since_its_import(monkeypatch):
+    assert not imports.was_edited("model")
+    monkeypatch.setitem(imports.first_sources, "model", b"as it was")
+    with pytest.raises(UserError, match="model.py was edited.*restart"):
+        nanokimi.fit()
 
 
 def test_fit_returns_what_load_does(trained):

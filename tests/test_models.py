@@ -17,7 +17,7 @@ from nanokimi.run import checkpoint
 from train import Settings, train
 
 BIGRAM = """
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 import torch.nn.functional as F
 from torch import nn
 
@@ -27,18 +27,23 @@ class ModelConfig:
     widths: tuple[int, ...] = (8, 8)  # of the two layers
     shift: float | None = -1.0
     activation: object = F.relu
+    tie: bool = None
+    expand: float = 2
+    by_layer: dict = field(default_factory=lambda: {0: 1})
 
 class Model(nn.Module):
     def __init__(self, config):
         super().__init__()
         assert isinstance(config.widths, tuple)
+        assert config.tie is None and type(config.expand) is int and config.by_layer[0]
+        self.unembed = lambda x: self.head(x)
         self.shift = config.shift or 0
         self.embed = nn.Embedding(config.vocab_size, config.widths[0])
         self.hidden = nn.Linear(*config.widths)
         self.head = nn.Linear(config.widths[1], config.vocab_size)
 
     def forward(self, idx, targets=None):
-        logits = self.head(self.hidden(self.embed(idx) + self.shift).tanh())
+        logits = self.unembed(self.hidden(self.embed(idx) + self.shift).tanh())
         loss = None if targets is None else F.cross_entropy(logits.mT, targets)
         return logits, loss
 """
@@ -163,6 +168,26 @@ def test_a_run_alone_never_makes_a_model_file_run(tiny, bigram, tmp_path, monkey
     train(command(init_from="resume", out_dir=cfg.out_dir, model=copy, max_iters=7))
     with pytest.raises(UserError, match="if you trust it"):  # a run's own files, never
         nanokimi.load(cfg.out_dir)
+
+
+def test_each_plug_in_gets_the_package_beside_it(tiny, tmp_path):
+    losses = []
+    for name, body in [("a", "x.tanh()"), ("b", "x.relu()")]:
+        (tmp_path / name / "parts").mkdir(parents=True)
+        (tmp_path / name / "parts" / "act.py").write_text(f"def act(x): return {body}")
+        edits = ["F.silu", "act", "import torch\n", "import torch\nfrom parts.act import act\n"]
+        losses.append(train(tiny(f"{name}-run", model=edited_model(tmp_path / name, *edits))))
+    assert losses[0]["val_loss"] != losses[1]["val_loss"]
+
+
+def test_a_changed_model_setting_is_named_and_the_code_is_not_blamed(tiny, bigram, capsys):
+    cfg = tiny(model=str(bigram))
+    train(cfg)
+    again = dict(init_from="resume", out_dir=cfg.out_dir, max_iters=7)
+    with pytest.raises(UserError, match=r"do not fit with widths=\[8, 9\] \(it has \[8, 8\]\)"):
+        train(command(**again, widths="8,9"))
+    train(command(**again, shift=0))
+    assert "with shift=0.0 (it has -1.0)" in capsys.readouterr().err
 
 
 def test_val_loss_leaves_out_a_loss_term(tiny, tmp_path):

@@ -118,9 +118,10 @@ def test_another_programs_checkpoints_are_never_deleted(cfg, tiny, tmp_path, nam
     with pytest.raises(UserError, match="not a run's"):
         train(tiny("theirs", overwrite=True))
     (tmp_path / "run" / "code" / "notes.txt").write_text("precious")
+    (tmp_path / "run" / "code" / "model.py").write_text("precious")
     resume(cfg, max_iters=7)
     train(replace(cfg, overwrite=True))
-    assert list(contents(tmp_path).values()).count(b"precious") == 3
+    assert list(contents(tmp_path).values()).count(b"precious") == 4
 
 
 @links

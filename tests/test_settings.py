@@ -55,6 +55,7 @@ def test_files_layer_in_order_and_flags_come_last(config):
 def test_a_files_own_variables_work(config):
     source = (
         "\ufeffimport math\nfrom math import pi\n_note = 'é'\nepochs = 3\n"
+        "model = 'small'\nn_layer = {'small': 1}[model]\n"
         "def twice(n):\n    unused = 1\n    return 2 * n\n"
         "max_iters = twice(epochs) + sum([1 for i in range(4)])\n"
     )
@@ -99,6 +100,8 @@ def test_a_per_optimizer_key_takes_effect_or_gets_a_note(config, capsys):
         ("n_layers = max_iters", "did you mean n_layer"),
         ("min_lr = 1e-4", "nanoGPT.*min_lr_fraction"),
         ("optimizer_args = ''", "optimizer_args must be a dict"),
+        ("overwrite = None", "overwrite must be true or false, not None"),
+        ("optimizer = print", "optimizer must be text"),
         ("n_layer = 2.5", "n_layer must be a whole number"),
         ("n_layer = ", "config.py failed: SyntaxError"),
         ("n_layer = 1 / 0", "ZeroDivisionError"),

@@ -317,6 +317,8 @@ def test_settings_that_have_no_effect_get_one_line(tiny, capsys):
     train(tiny(quiet=False, max_iters=0, optimizer="adamw", schedule="linear", n_experts=0, **idle))
     (line,) = capsys.readouterr().err.splitlines()
     assert all(name in line for name in idle)
+    checks.checked(tiny(quiet=False, n_dense_layers=2, expert_dim=8))
+    assert "expert_dim (with no expert layer)" in capsys.readouterr().err
 
 
 def test_the_library_leaves_the_allocator_alone(tiny, monkeypatch):

@@ -1,5 +1,8 @@
 """Whether a model's code still means by a checkpoint's weights what the run's code meant."""
 
+import inspect
+import json
+from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
 
@@ -28,16 +31,16 @@ def use_old_copy(saved: Checkpoint) -> str:
     return f"The run keeps a copy of its code: to use that, add --model={path}"
 
 
-def rebuild(saved: Checkpoint, plugin: ModuleType) -> nn.Module:
-    """The model in the shape that the run had, with new weights."""
+def rebuild(plugin: ModuleType, model_config: dict, seed: int) -> nn.Module:
+    """A model in the shape that a run has, with new weights."""
     config_class = plugin.ModelConfig
     known = models.config_fields(config_class)
-    values = dict(saved.model_config)
+    values = dict(model_config)
     for setting in set(values) & set(known):
         if isinstance(values[setting], list):  # JSON has no tuples
             values[setting] = convert(config_class, setting, values[setting])
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(saved.settings["seed"])  # for unsaved buffers
+        torch.default_generator.manual_seed(seed)  # for unsaved buffers
         return models.build(plugin, values)
 
 
@@ -48,17 +51,30 @@ def check_shapes(saved: Checkpoint, model: nn.Module, shapes: dict[str, list[int
     for name, shape in shapes.items():
         if current.get(name, shape) != shape:
             differences.append(f"{name} was {shape} and is {current[name]}")
-    if differences:
-        more = f", and {len(differences) - 3} more" if len(differences) > 3 else ""
-        raise UserError(
-            f"the model's code or shape has changed since {saved.path} was saved, and its weights "
-            f"do not fit: {'; '.join(differences[:3])}{more}. {use_old_copy(saved)}"
-        )
+    if not differences:
+        return
+    listed = "; ".join(differences[:3])
+    if len(differences) > 3:
+        listed += f", and {len(differences) - 3} more"
+    if settings := changed_settings(saved, model):
+        raise UserError(f"the weights of {saved.path} do not fit with {settings}: {listed}")
+    raise UserError(
+        f"the model's code has changed since {saved.path} was saved, and its weights do not fit: "
+        f"{listed}. {use_old_copy(saved)}"
+    )
+
+
+def changed_settings(saved: Checkpoint, model: nn.Module, ignored: Collection[str] = ()) -> str:
+    """The model's settings that differ from the checkpoint's, in words."""
+    now = json.loads(json.dumps(models.config_values(model)))  # tuples become lists
+    before = saved.model_config
+    names = [n for n in now if n in before and n not in ignored and now[n] != before[n]]
+    return ", ".join(f"{name}={now[name]} (it has {before[name]})" for name in names)
 
 
 def load_weights(saved: Checkpoint, model: nn.Module, weights: Tensors) -> None:
     check_shapes(saved, model, {name: list(value.shape) for name, value in weights.items()})
-    model.load_state_dict(weights)
+    model.load_state_dict(weights, assign=any(p.is_meta for p in model.parameters()))
 
 
 def has_changed(saved: Checkpoint, model: nn.Module) -> bool:
@@ -76,11 +92,12 @@ def has_changed(saved: Checkpoint, model: nn.Module) -> bool:
     return True
 
 
-def change_message(saved: Checkpoint) -> str:
-    return (
-        f"the model's code has changed since {saved.path} was saved, and gives other logits. "
-        + use_old_copy(saved)
-    )
+def change_message(saved: Checkpoint, plugin: ModuleType) -> str:
+    message = f"the model's code has changed since {saved.path} was saved, and gives other logits"
+    copy = old_copy(saved)
+    if copy and copy.samefile(inspect.getfile(plugin)):
+        return f"{message}. This is the run's own copy: was it, or a library that it uses, edited?"
+    return f"{message}. {use_old_copy(saved)}"
 
 
 def lost_settings_message(saved: Checkpoint, names: list[str]) -> str:
@@ -106,8 +123,8 @@ def load_run(
     known = {*models.config_fields(plugin.ModelConfig), *models.EVERY_RUN_HAS}
     if lost := sorted(set(saved.model_config) - known):
         note(lost_settings_message(saved, lost))
-    model = rebuild(saved, plugin)
+    model = rebuild(plugin, saved.model_config, saved.settings["seed"])
     load_weights(saved, model, weights)
     if has_changed(saved, model):
-        note(change_message(saved))
+        note(change_message(saved, plugin))
     return saved, model.eval()

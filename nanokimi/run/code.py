@@ -1,5 +1,6 @@
 """A run's copy of the code that made it. The copy is for the user: nothing here runs it."""
 
+import hashlib
 import inspect
 from contextlib import suppress
 from itertools import count
@@ -7,14 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nanokimi import files, models, plugins
-from nanokimi.imports import ROOT, source_files
+from nanokimi.imports import K2_NAMES, MANIFEST, ROOT, imported_names, source_files
 
 if TYPE_CHECKING:
     from train import Settings
 
 __all__ = ["source_files"]
 
-MANIFEST = ".files.json"  # lists what we copied, so that nothing else is ever deleted
 NOT_COPIED = ("nanokimi", "data")
 
 Sources = dict[str, bytes]  # by their paths in the copy
@@ -26,6 +26,8 @@ def read_sources(cfg: "Settings") -> Sources:
     model = Path(inspect.getfile(models.module_of(cfg))).resolve()
     for path in source_files(model, skip=NOT_COPIED):
         add(sources, relative_name(path, model.parent), path)
+        if any(is_k2s(name) for _, name in imported_names(path)):
+            add(sources, "model.py", ROOT / "model.py")
     add(sources, "optimizer.py", ROOT / "optimizer.py")
     with suppress(TypeError, OSError):  # settings that were defined in a notebook have no file
         script = inspect.getfile(getattr(cfg, "k2_settings", type(cfg)))
@@ -36,6 +38,11 @@ def read_sources(cfg: "Settings") -> Sources:
     for path in vars(cfg).get("config_files", []):
         add(sources, f"config/{path.name}", path)
     return sources
+
+
+def is_k2s(imported: str) -> bool:
+    package, _, rest = imported.partition(".")
+    return package == "nanokimi" and rest.partition(".")[0] in {"model", *K2_NAMES}
 
 
 def relative_name(path: Path, folder: Path) -> str:
@@ -76,18 +83,21 @@ def write(folder: Path, sources: Sources) -> None:
     if folder.exists():
         return
     folder.mkdir()
-    files.write_json(folder / MANIFEST, {"files": list(sources)})
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in sources.items()}
+    files.write_json(folder / MANIFEST, hashes)
     for name, content in sources.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
 
 
 def listed(folder: Path) -> list[Path]:
+    """The files that we copied, and that the user has not edited since."""
     try:
-        paths = [folder / name for name in files.read_json(folder / MANIFEST)["files"]]
-    except (OSError, ValueError, KeyError, TypeError):
+        hashes = files.read_json(folder / MANIFEST)
+    except (OSError, ValueError):
         return []
-    return [path for path in paths if path.resolve().is_relative_to(folder.resolve())]
+    paths = [path for path in folder.rglob("*.py") if path.is_file()]
+    return [p for p in paths if hashes.get(p.relative_to(folder).as_posix()) == files.file_hash(p)]
 
 
 def delete(folder: Path) -> None:

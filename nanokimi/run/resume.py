@@ -62,7 +62,8 @@ def saved_settings(run: Path) -> dict:
     checkpointed = checkpoint.find(run).settings if folder.steps(run) else {}
     with suppress(OSError, ValueError):
         latest = read_json(run / "config.json")
-        if all(isinstance(latest.get(name), str) for name in ("init_from", "optimizer")):
+        words = [latest.get("init_from"), latest.get("optimizer"), latest.get("model", "k2")]
+        if all(isinstance(word, str) for word in words):
             return (checkpointed if set(latest) < set(checkpointed) else {}) | latest
     if not checkpointed:
         raise UserError(f"{run / 'config.json'} is damaged, and the run has no checkpoint")

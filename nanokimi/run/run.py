@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
 from types import FrameType
@@ -132,21 +133,20 @@ class Run:
         if not self.source.probe:
             return
         # The settings may have changed on purpose, so the probe gets the saved ones.
-        same_shape = models.config_values(self.model) == self.source.model_config
-        weights = self.source.weights()
-        if same_shape and self.world.skeleton:
-            shapes = {name: list(value.shape) for name, value in weights.items()}
-            changes.check_shapes(self.source, self.model, shapes)
-            model = models.with_weights(self.world.skeleton, weights)
-        else:
-            model = changes.rebuild(self.source, models.module_of(cfg))
-            changes.load_weights(self.source, model, weights)
+        model = self.cpu_copy(self.source.model_config)
+        changes.load_weights(self.source, model, self.source.weights())
         if not changes.has_changed(self.source, model):
             return
-        message = changes.change_message(self.source)
+        message = changes.change_message(self.source, models.module_of(cfg))
         if self.continues and not getattr(cfg, "accept_code_change", False):
             raise UserError(f"{message}. To resume with today's code, add --accept_code_change")
         note(message)
+
+    def cpu_copy(self, model_config: dict) -> nn.Module:
+        """A plain model on the CPU to try saved weights in, whatever was done to the real one."""
+        if self.world.skeleton is not None and model_config == models.config_values(self.model):
+            return deepcopy(self.world.skeleton)
+        return changes.rebuild(models.module_of(self.cfg), model_config, self.cfg.seed)
 
     def restore(self) -> None:
         assert self.source
@@ -154,6 +154,9 @@ class Run:
         weights = source.tensors("model", world.rank, world.size)
         changes.check_shapes(source, self.model, {n: weights.shape(n) for n in weights.files})
         saved_state.restore_weights(weights, self.model, world)
+        changed = changes.changed_settings(source, self.model, ignored=("block_size", "dropout"))
+        if changed and world.rank == 0:
+            note(f"going on from {source.path} with {changed}")
         if not self.continues:
             return
         moments = source.tensors("optimizer", world.rank, world.size)
@@ -294,9 +297,8 @@ class Run:
 
     def examine(self, weights: Tensors) -> dict:
         """Run the saved weights. The step's own loss is from before its update, so cannot tell."""
-        if self.world.skeleton is None:
-            return {}
-        model = models.with_weights(self.world.skeleton, weights)
+        model = self.cpu_copy(models.config_values(self.model))
+        model.load_state_dict(weights, assign=True)
         length = min(64, self.cfg.block_size)
         starts = np.linspace(0, len(self.data.train) - length - 1, 8).astype(np.int64)
         rows = torch.tensor(self.data.train[starts[:, None] + np.arange(length + 1)].astype(int))
