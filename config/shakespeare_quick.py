@@ -1,4 +1,4 @@
-# Tiny Shakespeare by characters: the loss of nanoGPT's CPU run, in about ten seconds on two cores.
+# Tiny Shakespeare by characters: the loss of nanoGPT's CPU run, in seconds on two cores.
 dataset = "shakespeare"
 tokenizer = "char"
 
@@ -15,7 +15,8 @@ n_experts = 4
 experts_per_token = 2
 expert_dim = 48
 
-max_iters = 270
+max_iters = 210
+short_context_fraction = 0.35
 batch_size = 28
 learning_rate = 0.03
 adamw_learning_rate = 0.035

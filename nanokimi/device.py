@@ -17,6 +17,10 @@ from nanokimi.imports import top_level
 GET_CUDA = "this torch is CPU-only; https://pytorch.org/get-started has the CUDA build's command"
 M_TRIM_THRESHOLD = -1  # the numbers of two options of glibc's malloc
 M_MMAP_THRESHOLD = -3
+MKL_FUNCTIONS = (
+    "acos", "asin", "atan", "cos", "erf", "erfc", "erfinv", "exp", "log", "log10", "log2", "sin",
+    "sqrt", "tan", "tanh", "trunc",
+)  # fmt: skip
 # torch's words, on GPUs, on Linux and on Windows.
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 NO_COMPILER = ("C compiler", "C++ compiler", "Compiler: cl", "working triton installation")
@@ -39,6 +43,7 @@ def pick_device(name: str) -> torch.device:
         is_cpu_build = kind == "cuda" and not torch.version.cuda
         why = GET_CUDA if is_cpu_build else f"torch finds {counts[kind]}"
         raise UserError(f"device={name} is not available: {why}")
+    warm_up_vector_math()
     return torch.device(kind, int(index)) if index else torch.device(kind)
 
 
@@ -55,6 +60,16 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     elif name == "auto":  # on most CPUs, half precision is many times slower
         name = "bfloat16" if device.type == "cuda" else "float32"
     return getattr(torch, name)
+
+
+def warm_up_vector_math() -> None:
+    """If several threads make a process's first call of one of MKL's functions together, one may
+    get a low-precision version (pytorch/pytorch#188792), and a resumed run would not repeat an
+    unbroken one. A single number is computed on one thread."""
+    for dtype in (torch.float32, torch.float64):
+        number = torch.full((1,), 0.5, dtype=dtype, device="cpu")
+        for name in MKL_FUNCTIONS:
+            getattr(torch, name)(number)
 
 
 def keep_freed_memory() -> None:

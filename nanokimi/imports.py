@@ -10,6 +10,7 @@ import hashlib
 import re
 import sys
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
@@ -161,7 +162,7 @@ def source_files(*paths: Path, skip: Collection[str] = ()) -> list[Path]:
 
 def imported_names(path: Path) -> Iterator[tuple[Path, str]]:
     """Each dotted name that the file may import, and the folder in which to look for it."""
-    for node in ast.walk(ast.parse(read_source(path), str(path))):
+    for node in import_statements(path, path.read_bytes()):
         if isinstance(node, ast.Import):
             for alias in node.names:
                 yield import_root(path, alias.name), alias.name
@@ -170,6 +171,13 @@ def imported_names(path: Path) -> Iterator[tuple[Path, str]]:
                 name = f"{node.module}.{alias.name}" if node.module else alias.name
                 folder = path.parents[node.level - 1] if node.level else import_root(path, name)
                 yield folder, name
+
+
+@lru_cache(maxsize=256)
+def import_statements(path: Path, content: bytes) -> list[ast.Import | ast.ImportFrom]:
+    """Parsing is slow, so a file is parsed again only when its content changes."""
+    nodes = ast.walk(ast.parse(read_source(path), str(path)))
+    return [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
 
 
 def import_root(path: Path, name: str) -> Path:

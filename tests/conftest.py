@@ -20,6 +20,13 @@ def private_cache(tmp_path_factory):
     os.environ["NANOKIMI_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def no_loss_plot(request, monkeypatch):
+    """Drawing loss.png takes longer than a tiny run."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("nanokimi.run.report.plot_loss", lambda *_: None)
+
+
 @pytest.fixture
 def text(tmp_path):
     """A small text with something to learn."""

@@ -28,9 +28,8 @@ class Killed(BaseException):
 
 
 @pytest.fixture
-def cfg(tiny, monkeypatch):
+def cfg(tiny):
     """The settings of a finished run."""
-    monkeypatch.setattr("nanokimi.run.report.plot_loss", lambda *_: None)
     train(tiny())
     return tiny()
 

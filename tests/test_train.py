@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 import sample
 from data import dataset_for, load_dataset
@@ -30,6 +32,7 @@ def lines(cfg):
     return read_metrics(Path(cfg.out_dir))
 
 
+@pytest.mark.plots
 def test_it_learns_and_reports(tiny, capsys):
     cfg = tiny(max_iters=60, n_embd=32, batch_size=16, quiet=False, sample_tokens=20)
     result = train(cfg)
@@ -321,7 +324,24 @@ def test_settings_that_have_no_effect_get_one_line(tiny, capsys):
     assert "expert_dim (with no expert layer)" in capsys.readouterr().err
 
 
-def test_the_library_leaves_the_allocator_alone(tiny, monkeypatch):
+def test_each_of_mkls_functions_is_first_called_on_a_single_number(tiny):
+    """torch's own header says which functions it takes from MKL."""
+    header = Path(torch.__file__).parent / "include/ATen/cpu/vml.h"
+    from_mkl = set(re.findall(r"(?m)^IMPLEMENT_VML_MKL\((\w+),", header.read_text()))
+    first_sizes = {}
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func.__name__ in from_mkl:
+                first_sizes.setdefault(func.__name__, args[0].numel())
+            return func(*args, **kwargs or {})
+
+    with Watch():
+        train(tiny(max_iters=1))
+    assert "sqrt" in from_mkl and first_sizes == dict.fromkeys(from_mkl, 1)
+
+
+def test_the_library_leaves_the_allocator_alone(monkeypatch):
     libraries = []
     monkeypatch.setattr(device.ctypes, "CDLL", libraries.append)
     device.pick_device("cpu")

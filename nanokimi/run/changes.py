@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from nanokimi import models
+from nanokimi.device import warm_up_vector_math
 from nanokimi.errors import UserError, note
 from nanokimi.flags import convert
 from nanokimi.run import checkpoint, probe
@@ -114,6 +115,7 @@ def load_run(
 
     `k2` is the caller's model.py, which in a copy of the scripts is not the package's.
     """
+    warm_up_vector_math()
     saved, weights = checkpoint.load(out_dir, which)
     if name:
         models.trust(name)
