@@ -32,7 +32,7 @@ from sample import SampleSettings, sample
 class Settings(ModelConfig):
     """Every setting, the model's included. `--help` prints these lines."""
 
-    model: str = "k2"  # model.py; or "gpt2", or a FILE.py, whose sizes replace those above
+    model: str = "k2"  # model.py; or "k3", "gpt2" or a FILE.py, with settings of its own
     # data
     dataset: str = "python"  # a text, a table or records; a folder; "shakespeare" or "python"
     tokenizer: Literal["byte", "char", "bpe", "gpt2"] = "bpe"  # how text becomes tokens

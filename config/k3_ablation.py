@@ -9,7 +9,7 @@ situ = False
 quantile_balancing = False
 per_head_muon = False
 
-# shakespeare_quick.py, which was tuned for K2, on a third of its tokens.
+# The model and the rates of shakespeare_quick.py, which were tuned for K2, in a shorter run.
 dataset = "shakespeare"
 tokenizer = "char"
 

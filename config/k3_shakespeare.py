@@ -1,4 +1,4 @@
-# Tiny Shakespeare by characters with K3, on the tokens of shakespeare_quick.py: see docs/k3.md.
+# Tiny Shakespeare by characters with K3, in seconds on two CPU cores: see docs/k3.md.
 model = "k3"
 dataset = "shakespeare"
 tokenizer = "char"

@@ -138,6 +138,10 @@ def note_idle_settings(cfg: "Settings", model: nn.Module, n_ranks: int) -> None:
         reasons["eval_interval=0"] = ["eval_tokens"]
     if cfg.warmup_iters >= cfg.max_iters:
         reasons["nothing but warm-up"] = ["schedule", "decay_fraction", "min_lr_fraction"]
+    if getattr(cfg, "nope", False):
+        reasons["nope=true"] = ["rope_theta"]
+    if getattr(cfg, "quantile_balancing", False) and cfg.balance_rate:
+        reasons["quantile_balancing=true"] = ["balance_rate"]
     if n_ranks == 1:
         reasons["one process"] = ["zero_stage"]
     if cfg.init_from == "resume":

@@ -276,8 +276,8 @@ def situ(gate: Tensor, up: Tensor) -> Tensor:
 
 
 class SiTUGLU(SwiGLU):
-    def forward(self, x: Tensor, *picked: Tensor) -> Tensor:
-        gate, up, down = picked or self.weights()
+    def forward(self, x: Tensor, *expert_weights: Tensor) -> Tensor:
+        gate, up, down = expert_weights or self.weights()
         hidden = situ((x @ gate.mT).float(), (x @ up.mT).float())
         return hidden.to(x.dtype) @ down.mT
 
