@@ -138,10 +138,7 @@ def note_idle_settings(cfg: "Settings", model: nn.Module, n_ranks: int) -> None:
         reasons["eval_interval=0"] = ["eval_tokens"]
     if cfg.warmup_iters >= cfg.max_iters:
         reasons["nothing but warm-up"] = ["schedule", "decay_fraction", "min_lr_fraction"]
-    if getattr(cfg, "nope", False):
-        reasons["nope=true"] = ["rope_theta"]
-    if getattr(cfg, "quantile_balancing", False) and cfg.balance_rate:
-        reasons["quantile_balancing=true"] = ["balance_rate"]
+    reasons |= idle_in_k3(cfg)
     if n_ranks == 1:
         reasons["one process"] = ["zero_stage"]
     if cfg.init_from == "resume":
@@ -156,6 +153,21 @@ def note_idle_settings(cfg: "Settings", model: nn.Module, n_ranks: int) -> None:
             clauses.append(f"{', '.join(idle)} (with {reason})")
     if clauses:
         note(f"no effect: {'; '.join(clauses)}")
+
+
+def idle_in_k3(cfg: "Settings") -> dict[str, list[str]]:
+    """The settings that K3's parts leave without effect, by the reason."""
+    values = vars(cfg)
+    reasons = {}
+    if values.get("nope"):
+        reasons["nope=true"] = ["rope_theta"]
+    if values.get("quantile_balancing") and cfg.balance_rate:  # 0 still turns balancing off
+        reasons["quantile_balancing=true"] = ["balance_rate"]
+    if values.get("n_experts") == 0:
+        reasons["n_experts=0"] = ["expert_latent_fraction", "quantile_balancing"]
+    if values.get("n_layer") == 1:
+        reasons["n_layer=1"] = ["delta_ratio"]
+    return reasons
 
 
 def check_fit(cfg: "Settings", data: "Dataset", world: "World") -> None:

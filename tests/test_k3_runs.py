@@ -128,3 +128,9 @@ def test_each_variant_of_the_ablation_turns_on_one_part():
     everything = variants.pop("k3")
     assert everything == set(OFF) and all(len(names) == 1 for names in variants.values())
     assert sorted(name for names in variants.values() for name in names) == sorted(everything)
+
+
+def test_settings_that_its_parts_replace_get_a_note(k3, capsys):
+    train(k3("run", rope_theta=30, balance_rate=0.5, max_iters=0, quiet=False))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "rope_theta (with nope=true)" in line and "balance_rate (with quantile" in line

@@ -460,7 +460,7 @@ def check_parts(config: ModelConfig) -> None:
     if config.expert_latent_fraction and config.experts_per_token == 1:
         raise ValueError(
             "the norm after latent experts cancels a lone expert's weight, so the router would "
-            "never learn: set experts_per_token=2 or more, or expert_latent_fraction=0"
+            "never learn: use 2 or more experts_per_token, or expert_latent_fraction=0"
         )
     if config.quantile_balancing and config.experts_per_token == config.n_experts:
         raise ValueError(

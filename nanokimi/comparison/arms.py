@@ -25,8 +25,10 @@ class Arm:
 
     def ignores(self, setting: str) -> bool:
         """Whether every run has this setting, but this model or optimizer has no use for it."""
+        if setting == "rope_theta":
+            return vars(self.cfg).get("nope", False)
         if setting in ("qk_clip", "balance_rate"):
-            return not hasattr(models.load(self.cfg.model).Model, "after_step")
+            return not hasattr(models.model_class(models.load(self.cfg.model)), "after_step")
         return plugins.ignores(self.cfg.optimizer, setting)
 
     def swept_values(self) -> int:

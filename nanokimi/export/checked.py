@@ -28,7 +28,10 @@ def as_deepseek(saved: Checkpoint, weights: Tensors) -> tuple[Json, Tensors]:
     except (KeyError, TypeError):
         raise UserError(f"{trained}, which is not DeepSeek-V3. {ONLY_STOCK}") from None
 
-    renamed = rename(weights, saved.model_config)
+    try:
+        renamed = rename(weights, saved.model_config)
+    except UserError as error:
+        raise UserError(f"{trained}, and {error}") from None
     shapes = {name: tuple(tensor.shape) for name, tensor in renamed.items()}
     for name in sorted(shapes | expected_shapes):
         if shapes.get(name) != expected_shapes.get(name):
