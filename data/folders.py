@@ -29,7 +29,7 @@ def walk(path: Path, leave_out: tuple[str, ...] = tuple(SIGNATURES)) -> Iterator
     if path.is_file():
         yield path
     elif path.is_dir() and not is_in_the_cache(path):
-        # The folder that was asked for may hold a run beside its text, as after --out_dir=.
+        # A folder may hold a run beside the user's text, as after --out_dir=.
         ours = set[str]()
         for kind in kinds_of_output(path, leave_out):
             ours |= CONTENTS[kind]
@@ -38,7 +38,7 @@ def walk(path: Path, leave_out: tuple[str, ...] = tuple(SIGNATURES)) -> Iterator
                 continue
             if child.is_symlink() and child.is_dir():
                 continue
-            if child.is_dir() and (kinds_of_output(child, leave_out) or is_code_of_a_run(child)):
+            if child.is_dir() and is_code_of_a_run(child):
                 continue
             yield from walk(child, leave_out)
 

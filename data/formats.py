@@ -1,5 +1,6 @@
 """What a file is, by its name and its first bytes, and the documents that it holds."""
 
+import io
 import re
 import zlib
 from collections.abc import Iterator
@@ -10,10 +11,11 @@ from pathlib import Path
 from typing import IO, Literal
 
 from nanokimi.errors import UserError
-from nanokimi.text import UNMARKED, choose_codec, decoding, named_codec
+from nanokimi.text import choose_codec, decoding
 
 from . import json_files, tables
-from .notes import first_few
+from .notes import note_once
+from .records import CHAT_FIELDS, DEFAULT_FIELD, Unreadable, bounded_lines
 
 CHUNK = 1 << 16  # characters read at a time
 HEAD = 1 << 16  # bytes from which a file's format is told
@@ -27,6 +29,7 @@ COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 TOKEN_SUFFIXES = (".bin", ".npy", ".npz")
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+READER_VERSION = 2  # raise it whenever the same table or JSON would give other documents
 ENCODING_REMEDY = (
     "Save it as UTF-8, or say what it is: "
     "--encoding=cp1252 for Western Windows text, or cp1251, gb18030, shift_jis and so on."
@@ -43,7 +46,7 @@ class Source:
     format: Format
     codec: str = ""
     header: tables.Header | None = None  # a table's
-    lacks_field: str = ""  # for a table or JSON that is read as plain text: what to tell the user
+    why_plain: str = ""  # for a table or JSON that is read as plain text: what to tell the user
 
 
 def identify(path: Path, encoding: str, field: str) -> Source:
@@ -51,27 +54,28 @@ def identify(path: Path, encoding: str, field: str) -> Source:
     suffix = name.suffix.lower()
     with open(path, "rb") as raw, decompressing(raw, path) as file:
         head = file.read(JSON_HEAD if suffix == ".json" else HEAD)
+        is_whole = not file.read(1)
         file.seek(0)
         codec = choose_codec(file, encoding)
+        if head.startswith(b"PAR1") and (codec is None or suffix == ".parquet"):
+            with tables.open_parquet(file, path, field):
+                return Source(path, "parquet")
 
     refuse_lfs_pointer(head, path)
-    if head.startswith(b"PAR1") and (codec is None or suffix == ".parquet"):
-        return Source(path, "parquet")
     if suffix in TOKEN_SUFFIXES:
         return Source(path, "tokens")
     if codec is None:
         return Source(path, "binary")
 
     text = head.decode(codec, "replace").replace("\r\n", "\n").replace("\r", "\n")
-    # Small token ids pass for UTF-16 or UTF-32 without a byte-order mark, but for lack of spaces.
-    is_unmarked = codec in UNMARKED and codec != named_codec(encoding)
-    if is_unmarked and " " not in text and "\n" not in text:
-        return Source(path, "binary")
     if suffix in TABLE_SUFFIXES:
         return identify_table(path, codec, text, field)
-    if suffix in (".json", ".jsonl", ".ndjson"):
-        return identify_json(path, codec, text.lstrip(), field, one_a_line=suffix != ".json")
-    return identify_text(path, codec, text, field, may_be_json=suffix != ".txt")
+    if suffix in (".jsonl", ".ndjson"):
+        is_lines = not re.match(r'\s*(\{\n|\[\s*(["{\]]|null))', text)
+        return Source(path, "jsonl" if is_lines else "json", codec)
+    if suffix == ".json":
+        return identify_json(path, codec, text.lstrip(), field, is_whole)
+    return identify_text(path, codec, text, field, is_whole, may_be_json=suffix != ".txt")
 
 
 def refuse_lfs_pointer(head: bytes, path: Path) -> None:
@@ -84,43 +88,106 @@ def refuse_lfs_pointer(head: bytes, path: Path) -> None:
 
 def identify_table(path: Path, codec: str, head: str, field: str) -> Source:
     if header := tables.find_header(head, path, field):
+        tables.note_title(head, path, header)
         return Source(path, "table", codec, header)
     if not head.strip():
         return Source(path, "text", codec)
-    columns = first_few(tables.column_names(head), 20)
-    return Source(path, "text", codec, lacks_field=f"no column {field!r} among {columns}")
+    return lacking(path, codec, tables.why_no_header(head, field))
 
 
-def identify_json(path: Path, codec: str, head: str, field: str, one_a_line: bool) -> Source:
-    if re.match(r'\[\s*"', head):
-        return Source(path, "json strings", codec)
-    if re.match(r"\[\s*(\{|\]|null)", head):
+def identify_json(path: Path, codec: str, head: str, field: str, is_whole: bool) -> Source:
+    if re.match(r"\[\s*[{\]]", head):
         return Source(path, "json", codec)
-    if one_a_line:
-        return Source(path, "json" if head.startswith("{\n") else "jsonl", codec)
+    if re.match(r'\[\s*("|null)', head):
+        guess = Source(path, "json" if re.match(r"\[\s*null", head) else "json strings", codec)
+        # A file too large for its head is no side file, and its faults are refused.
+        return confirm(guess, head, field) if is_whole else guess
+    is_indented = not re.match(r'\{ ?"', head)
     if json_files.opens_with_record(head, path, field):
+        if is_whole and json_files.is_one_value(head, path):
+            return identify_lone_record(path, codec, head, field, is_indented)
         return Source(path, "json", codec)
     if json_files.wraps_records(head, path, field):
         return Source(path, "wrapped json", codec)
-    if re.match(r'\{ ?"', head):  # records without the field: reading them will list the choices
+    if not is_indented:  # records without the field: reading them will list the choices
         return Source(path, "json", codec)
     # Indented objects with no text are mostly settings, as in a folder of source code.
-    return Source(path, "text", codec, lacks_field=f"no records with a field {field!r}")
+    return lacking(path, codec, f"no records with a field {field!r}")
 
 
-def identify_text(path: Path, codec: str, head: str, field: str, may_be_json: bool) -> Source:
-    """A file of any other name is plain text, unless its first line has the field."""
+def identify_lone_record(
+    path: Path, codec: str, head: str, field: str, is_indented: bool
+) -> Source:
+    """One object with the field may also be a titled collection, or settings."""
+    if json_files.wraps_records(head, path, field):
+        if is_indented:
+            return Source(path, "wrapped json", codec)
+        note_once(
+            f"reading {path} as one record, without the {field!r} in its lists. "
+            "To read those too, indent it with python -m json.tool"
+        )
+    if not is_indented or json_files.is_mainly_text(head, path, field):
+        return Source(path, "json", codec)
+    reason = f"{path.name} is one object, little of it text. If it is a record, call it .jsonl"
+    return Source(path, "text", codec, why_plain=reason)
+
+
+def identify_text(
+    path: Path, codec: str, head: str, field: str, is_whole: bool, may_be_json: bool
+) -> Source:
+    """A file of any other name is plain text, unless it opens with records that have the field."""
     first_line = head.partition("\n")[0]
     if may_be_json and first_line.startswith("{"):
         # The head may end within a long first record.
         is_cut = "\n" not in head and re.search(f'"{re.escape(field)}": ?"', head, re.IGNORECASE)
         if is_cut or json_files.opens_with_record(first_line, path, field):
-            return Source(path, "jsonl", codec)
+            whole_lines = head if is_whole else head.rpartition("\n")[0]
+            return confirm(Source(path, "jsonl", codec), whole_lines, field)
     if "\t" in first_line:  # Excel calls a TSV .txt
-        header = tables.find_header(first_line, path, field, separators="\t")
-        if header and tables.width(header.names) > 1:
+        header = tables.find_header_in_text(head, path, field)
+        if header:
             return Source(path, "table", codec, header)
     return Source(path, "text", codec)
+
+
+def lacking(path: Path, codec: str, what: str) -> Source:
+    reason = f"{path.name} has {what}. --text_field names another"
+    return Source(path, "text", codec, why_plain=reason)
+
+
+def confirm(guess: Source, head: str, field: str) -> Source:
+    """A file that only opens like JSON records is plain text."""
+    read = json_files.read_json_lines if guess.format == "jsonl" else json_files.read_json
+    try:
+        list(read(io.StringIO(head), guess.path, field))
+    except UserError as error:
+        cause = str(error).partition(". Fix it")[0]
+        return Source(guess.path, "text", guess.codec, why_plain=cause)
+    return guess
+
+
+def layout(source: Source, field: str) -> object:
+    """How a file is read, for the cache's key.
+
+    Spelt as in version 0.1 where that gave the same documents, so that its tokens are found.
+    """
+    if source.format == "text":
+        return False
+    if source.format == "jsonl" and not may_have_chat_for_null(source, field):
+        return True
+    return f"{source.header or source.format}, version {READER_VERSION}"
+
+
+def may_have_chat_for_null(source: Source, field: str) -> bool:
+    """Version 0.1 skipped a record whose text is null, even if it had a chat."""
+    if field != DEFAULT_FIELD:
+        return False
+    with open(source.path, "rb") as raw:
+        if compression(raw):  # too slow to search, and that version read none
+            return True
+        with io.TextIOWrapper(raw, source.codec, "replace") as text:
+            lines = (line.lower() for line in bounded_lines(text) if "null" in line)
+            return any(f'"{name}"' in line for line in lines for name in CHAT_FIELDS)
 
 
 def read_documents(source: Source, raw: IO[bytes], field: str) -> Iterator[str]:
@@ -143,12 +210,17 @@ def read_documents(source: Source, raw: IO[bytes], field: str) -> Iterator[str]:
                 yield from iter(lambda: text.read(CHUNK), "")
 
 
-@contextmanager
-def decompressing(raw: IO[bytes], path: Path) -> Iterator[IO[bytes]]:
-    """A file's content. Its first bytes decide, since a browser may unpack it and keep its name."""
+def compression(raw: IO[bytes]) -> str | None:
+    """The first bytes decide, since a browser may unpack a file and keep its name."""
     start = raw.read(16)
     raw.seek(0)
-    name = next((name for name, magic in COMPRESSIONS.items() if re.match(magic, start)), None)
+    return next((name for name, magic in COMPRESSIONS.items() if re.match(magic, start)), None)
+
+
+@contextmanager
+def decompressing(raw: IO[bytes], path: Path) -> Iterator[IO[bytes]]:
+    """A file's content."""
+    name = compression(raw)
     if name is None:
         yield raw
         return
@@ -160,4 +232,4 @@ def decompressing(raw: IO[bytes], path: Path) -> Iterator[IO[bytes]]:
         with module.open(raw) as file:
             yield file
     except (EOFError, OSError, zlib.error, getattr(module, "LZMAError", OSError)) as error:
-        raise UserError(f"{path} is cut short or damaged ({error}). Get a whole copy.") from None
+        raise Unreadable(f"{path} is cut short or damaged ({error}). Get a whole copy.") from None

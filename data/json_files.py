@@ -14,7 +14,16 @@ from typing import TextIO
 from nanokimi.errors import UserError
 
 from . import records
-from .records import bounded_lines, document_of, find_text, is_same_name, too_long
+from .records import (
+    DEFAULT_FIELD,
+    bounded_lines,
+    chat_fields,
+    chat_text,
+    document_of,
+    find_text,
+    is_same_name,
+    too_long,
+)
 
 DECODER = json.JSONDecoder(strict=False, parse_int=float)  # int() refuses very long numbers
 MAX_NESTING = 100  # levels of lists and objects in a record
@@ -54,15 +63,32 @@ def read_wrapped_json(file: TextIO, path: Path, field: str) -> Iterator[str]:
     stream = JsonStream(file, path)
     while stream.peek():
         for key in stream.keys():  # noqa: SIM118 (it is no dict)
-            if stream.peek() != "[":
-                stream.value()
+            if stream.peek() == "[":
+                yield from read_list(stream, field, holds_text=is_same_name(key, field))
                 continue
-            holds_text = is_same_name(key, field)
-            for record in stream.items():
-                if not holds_text and isinstance(record, dict):
-                    holds_text = find_text(record, field, stream.where) is not None
-                if holds_text:
-                    yield document_of(record, field, stream.where)
+            value = stream.value()
+            if is_same_name(key, field) and isinstance(value, str):
+                yield document_of(value, field, stream.where)
+
+
+def read_list(stream: "JsonStream", field: str, holds_text: bool) -> Iterator[str]:
+    """A list is of other things, such as authors, unless one of its records has text."""
+    first_without = ""
+    for record in stream.items():
+        holds_text = holds_text or is_record(record, field, stream.where)
+        if holds_text and first_without:
+            raise UserError(
+                f"{first_without} is not an object with text in the field {field!r}, as later "
+                "records of its list are. Fix it, or name another field with --text_field."
+            )
+        if holds_text:
+            yield document_of(record, field, stream.where)
+        elif record is not None:
+            first_without = first_without or stream.where
+
+
+def is_record(value: object, field: str, where: str) -> bool:
+    return isinstance(value, dict) and find_text(value, field, where) is not None
 
 
 def opens_with_record(head: str, path: Path, field: str) -> bool:
@@ -71,12 +97,42 @@ def opens_with_record(head: str, path: Path, field: str) -> bool:
         first = JsonStream(io.StringIO(head), path).value()
     except UserError:
         return False
-    return isinstance(first, dict) and find_text(first, field, str(path)) is not None
+    return is_record(first, field, str(path))
+
+
+def is_one_value(head: str, path: Path) -> bool:
+    """For a head that opens with a record."""
+    stream = JsonStream(io.StringIO(head), path)
+    stream.value()
+    return not stream.peek()
+
+
+def is_mainly_text(head: str, path: Path, field: str) -> bool:
+    """Whether a lone record is a document. Settings have "text" too, as in {"text": "#000"}."""
+    record = JsonStream(io.StringIO(head), path).value()
+    assert isinstance(record, dict)
+    text = find_text(record, field, str(path))
+    if not text:
+        return False
+    if field != DEFAULT_FIELD or any(
+        chat_text(record[name]) for name in chat_fields(record, field)
+    ):
+        return True
+    return 2 * len(text) > len(json.dumps(record, ensure_ascii=False))
 
 
 def wraps_records(head: str, path: Path, field: str) -> bool:
+    """Whether a file's first object holds a list of texts."""
+    stream = JsonStream(io.StringIO(head), path)
     with suppress(UserError):
-        return any(read_wrapped_json(io.StringIO(head), path, field))
+        for key in stream.keys():  # noqa: SIM118
+            if stream.peek() != "[":
+                stream.value()
+                continue
+            for item in stream.items():
+                may_be_text = isinstance(item, dict) or is_same_name(key, field)
+                if may_be_text and find_text(item, field, stream.where):
+                    return True
     return False
 
 

@@ -15,6 +15,10 @@ MAX_RECORD = 1 << 24  # characters; a record is held in memory whole
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+class Unreadable(UserError):
+    """An archive or a Parquet file that gives no text. Beside text, it may be a side file."""
+
+
 def document_of(record: object, field: str, where: str) -> str:
     """A record's text, as clean as if it had a file of its own."""
     text = find_text(record, field, where)
@@ -40,8 +44,12 @@ def find_text(record: object, field: str, where: str) -> str | None:
     if name is None:
         return None
     value = record[name]
-    if value is None or (isinstance(value, str) and is_same_name(name, field)):
-        return value or ""
+    if value is None:
+        # Where texts and chats were merged, each record has a null for the other kind.
+        chats = [chat_text(record[name]) for name in chat_fields(record, field)]
+        return next((chat for chat in chats if chat), "")
+    if isinstance(value, str) and is_same_name(name, field):
+        return value
     return chat_text(value)
 
 
@@ -51,6 +59,13 @@ def choose_field(names: Iterable[str], field: str, where: str) -> str | None:
         if name := match_name(names, wanted, where):
             return name
     return None
+
+
+def chat_fields(names: Iterable[str], field: str) -> list[str]:
+    """Those of `names` that may hold a chat in place of a null text."""
+    if field != DEFAULT_FIELD:
+        return []
+    return [name for name in names if name.strip().casefold() in CHAT_FIELDS]
 
 
 def match_name(names: Iterable[str], wanted: str, where: str) -> str | None:

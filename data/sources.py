@@ -13,9 +13,9 @@ from nanokimi.text import named_codec
 
 from .cache import download
 from .folders import walk
-from .formats import CHUNK, Source, identify, read_documents
+from .formats import CHUNK, Source, identify, layout, read_documents
 from .notes import first_few, note_once
-from .records import DEFAULT_FIELD
+from .records import DEFAULT_FIELD, Unreadable
 
 BUILT_IN = ("python", "shakespeare")
 SHAKESPEARE_URLS = [
@@ -48,8 +48,7 @@ class Corpus:
             raise UserError("--text_field is empty. Name the column or field that holds the text.")
         self.name = dataset
         self.text_field = text_field
-        found = [identify(path, encoding, text_field) for path in find_files(dataset)]
-        self.sources = leave_out_binary(found)
+        self.sources = find_sources(dataset, encoding, text_field)
         self.encodings = {source.path: source.codec for source in self.sources}
         self.identity = self._identify()
         self._note_unused_field()
@@ -97,10 +96,7 @@ class Corpus:
         """All that the text depends on. Sizes and dates can lie, so this reads every byte."""
         identity: list[object] = [self.text_field]
         for source in self.sources:
-            # Spelt as in version 0.1, so that the tokens which it prepared are still found.
-            spelling = {"text": False, "jsonl": True}.get(source.format, source.format)
-            layout = repr(source.header) if source.header else spelling
-            identity.append((file_hash(source.path), source.codec, layout))
+            identity.append((file_hash(source.path), source.codec, layout(source, self.text_field)))
         return identity
 
     def _uses(self, codec: str) -> bool:
@@ -108,12 +104,12 @@ class Corpus:
         return any(source.codec.startswith(codec) for source in self.sources)
 
     def _note_unused_field(self) -> None:
-        lacking = [source for source in self.sources if source.lacks_field]
+        lacking = [source for source in self.sources if source.why_plain]
         has_fields = any(source.format not in ("text", "json strings") for source in self.sources)
         if lacking:
             note_once(
                 f"reading {first_few([source.path for source in lacking])} as plain text: "
-                f"{lacking[0].path.name} has {lacking[0].lacks_field}. --text_field names another"
+                f"{lacking[0].why_plain}"
             )
         elif self.text_field != DEFAULT_FIELD and not has_fields:
             note_once(
@@ -122,11 +118,20 @@ class Corpus:
             )
 
 
-def leave_out_binary(found: list[Source]) -> list[Source]:
+def find_sources(dataset: str, encoding: str, field: str) -> list[Source]:
     """Skip what is not text, unless there is nothing else."""
+    found = []
+    faults = []
+    for path in find_files(dataset):
+        try:
+            found.append(identify(path, encoding, field))
+        except Unreadable as fault:
+            faults.append(fault)
     shards = [source.path for source in found if source.format == "tokens"]
     binary = [source.path for source in found if source.format == "binary"]
     readable = [source for source in found if source.format not in ("tokens", "binary")]
+    if faults and not readable:
+        raise faults[0]
     if shards and not readable:
         raise UserError(
             f"{shards[0]} is binary, by its name a shard of token ids. Give --dataset the text "
@@ -137,6 +142,8 @@ def leave_out_binary(found: list[Source]) -> list[Source]:
             f"{binary[0]} is binary, not text. Unpack it, or save it as plain text or CSV; "
             "if it is text already, give its --encoding, such as utf-16-le."
         )
+    if faults:
+        note_once(f"skipping {len(faults)} unreadable file(s): {faults[0]}")
     if shards:
         note_once(f"skipping {len(shards)} token shard(s) or binary file(s): {first_few(shards)}")
     if binary:

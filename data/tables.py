@@ -2,18 +2,31 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import IO, TextIO
+from typing import IO, TYPE_CHECKING, TextIO
 
 from nanokimi.errors import UserError
 
 from . import records
 from .notes import first_few, note_once
-from .records import bounded_lines, choose_field, document_of, is_same_name, match_name, too_long
+from .records import (
+    Unreadable,
+    bounded_lines,
+    chat_fields,
+    choose_field,
+    document_of,
+    is_same_name,
+    match_name,
+    too_long,
+)
+
+if TYPE_CHECKING:
+    from pyarrow.parquet import ParquetFile
 
 SEPARATORS = ",\t;|"
 NO_SEPARATOR = "\x1f"  # for a table of one column, whose commas are text
@@ -30,26 +43,98 @@ class Header:
 
 
 def find_header(head: str, path: Path, field: str, separators: str = SEPARATORS) -> Header | None:
-    """The row that names the column of text, under the separator that gives it most columns."""
+    """The earliest row that names the column of text and has a table below it."""
+    splits = {separator: first_rows(head, separator) for separator in separators}
+    # Where one separator makes a table from the very first row, the others are text in its cells.
+    evident = [separator for separator, rows in splits.items() if opens_with_table(rows)]
     candidates = []
-    for separator in separators:
-        rows = first_rows(head, separator)
+    for separator, rows in splits.items():
         for number, row in enumerate(rows):
-            if any(is_same_name(cell, field) for cell in row) and is_header(row, rows[:number]):
-                candidates.append((separator, number, row))
+            if not has_name(row, field):
+                continue
+            above = rows[:number]
+            below = rows[number + 1 :]
+            is_first = not any(map(width, above))
+            is_plausible = separator in evident or not evident
+            if is_first or (is_plausible and is_header_below_title(row, above, below)):
+                rank = (not fits(row, below), number, -width(row), -len(row))
+                candidates.append((rank, separator, number, row))
     if not candidates:
         return None
-    separator, number, names = max(candidates, key=lambda c: (width(c[2]), len(c[2])))
+    _, separator, number, names = min(candidates, key=lambda candidate: candidate[0])
     name = match_name(names, field, str(path))
     assert name is not None
     return Header(separator if len(names) > 1 else NO_SEPARATOR, number, names, names.index(name))
 
 
-def is_header(row: list[str], above: list[list[str]]) -> bool:
-    """A title fills fewer cells than the header. Else this is data that holds the name."""
-    if width(row) == 1 and above and width(above[-1]) == 0:
-        return all(width(title) <= 1 for title in above)
-    return all(n_filled(title) < width(row) for title in above)
+def has_name(row: list[str], field: str) -> bool:
+    return any(is_same_name(cell, field) for cell in row)
+
+
+def opens_with_table(rows: list[list[str]]) -> bool:
+    return bool(rows) and width(rows[0]) > 1 and fits(rows[0], rows[1:])
+
+
+def fits(header: list[str], below: list[list[str]]) -> bool:
+    """Whether most rows are as wide as the header. A total or a faulty row may be among them."""
+    rows = [row for row in below if width(row)]
+    widest = len(header) if width(header) > 1 else 1  # "Text,," may be a padded title
+    n_fitting = sum(len(row) >= width(header) and width(row) <= widest for row in rows)
+    return 2 * n_fitting > len(rows)
+
+
+def is_header_below_title(row: list[str], above: list[list[str]], below: list[list[str]]) -> bool:
+    """Else this is data that holds the name."""
+    if not fits(row, below) or any(shares_a_value(row, other) for other in below):
+        return False
+    if width(row) == 1:
+        is_set_apart = len(above) == 1 or width(above[-1]) == 0
+        return is_set_apart and all(width(title) <= 1 for title in above)
+    # A title fills fewer cells than the header, or holds a number where the header has none.
+    wide_titles = [title for title in above if n_filled(title) >= width(row)]
+    return all(has_number(title) and not has_number(row) for title in wide_titles)
+
+
+def shares_a_value(row: list[str], other: list[str]) -> bool:
+    """Values recur in a column. Names do only where a whole header is repeated."""
+    if len(row) > 1 and row[1:] == other[1:]:
+        return False
+    return any(cell.strip() and cell == under for cell, under in zip(row, other))
+
+
+def has_number(row: list[str]) -> bool:
+    return any(re.fullmatch(r"[\d\s.,:/-]*\d\s*", cell) for cell in row)
+
+
+def note_title(head: str, path: Path, header: Header) -> None:
+    """With no empty row between them, a title and a header could be a header and data."""
+    above = first_rows(head, header.separator)[: header.row]
+    if above and width(above[-1]) and not above[-1][0].startswith("sep="):
+        note_once(
+            f"taking row {header.row + 1} of {path} for its header, and what is above for a title. "
+            "If that row is data, name a column with --text_field, or rename the file to .txt"
+        )
+
+
+def why_no_header(head: str, field: str) -> str:
+    reason = f"no column {field!r} among {first_few(column_names(head), 20)}"
+    for separator in SEPARATORS:
+        for number, row in enumerate(first_rows(head, separator)[:5], start=1):
+            if has_name(row, field):
+                return f"{reason} (if row {number} is the header, delete the rows above it)"
+    return reason
+
+
+def find_header_in_text(head: str, path: Path, field: str) -> Header | None:
+    """In a file not named as a table, the first line must be the header, and rows must follow."""
+    rows = first_rows(head, "\t")
+    if not opens_with_table(rows) or not has_name(rows[0], field):
+        return None
+    header = find_header(head, path, field, separators="\t")
+    assert header
+    # Paragraphs that are indented with a tab have two cells too.
+    has_text = any(width(row[header.column : header.column + 1]) for row in rows[1:])
+    return header if has_text else None
 
 
 def n_filled(row: list[str]) -> int:
@@ -112,15 +197,30 @@ def repeats_header(row: list[str], header: Header) -> bool:
 
 def has_csv_quotes(file: TextIO, path: Path, header: Header) -> bool:
     """Spreadsheets quote the cells of a TSV as in CSV. Most programs leave quotes as they are."""
+    spans_lines = False
     try:
-        for _ in read_rows(file, path, header, quoted=True):
-            pass
+        for _, row in read_rows(file, path, header, quoted=True):
+            spans_lines = spans_lines or "\n" in "".join(row)
     except csv.Error as error:
         note_once(f"{error}, so each line is read as one row, and its double quotes as text")
         return False
     finally:
         file.seek(0)
+    if spans_lines and header.separator == "\t" and is_one_row_a_line(file, header):
+        note_once(
+            f"double quotes would join lines of {path} that each have all the columns, so each "
+            "line is read as one row, and its double quotes as text. If they do quote cells, "
+            "save the table with commas"
+        )
+        return False
     return True
+
+
+def is_one_row_a_line(file: TextIO, header: Header) -> bool:
+    lines = islice(bounded_lines(file), header.row, None)
+    is_so = all(line.count("\t") == len(header.names) - 1 for line in lines if line.strip())
+    file.seek(0)
+    return is_so
 
 
 def read_rows(
@@ -156,6 +256,20 @@ def read_rows(
 
 
 def read_parquet(file: IO[bytes], path: Path, field: str) -> Iterator[str]:
+    with open_parquet(file, path, field) as (table, name):
+        columns = sorted({name, *chat_fields(table.schema_arrow.names, field)})
+        number = 0
+        for batch in table.iter_batches(PARQUET_BATCH, columns=columns, use_threads=False):
+            for record in batch.to_pylist():
+                number += 1
+                if isinstance(record[name], bytes):  # some writers do not mark their strings
+                    record[name] = record[name].decode()
+                yield document_of(record, field, f"{path}, row {number}")
+
+
+@contextmanager
+def open_parquet(file: IO[bytes], path: Path, field: str) -> Iterator[tuple["ParquetFile", str]]:
+    """The table, and the name of its column of text."""
     try:
         import pyarrow
         from pyarrow.parquet import ParquetFile
@@ -168,18 +282,12 @@ def read_parquet(file: IO[bytes], path: Path, field: str) -> Iterator[str]:
         names = table.schema_arrow.names
         name = choose_field(names, field, str(path))
         if name is None:
-            raise UserError(
+            raise Unreadable(
                 f"{path} has no column {field!r}. Name one with --text_field: "
                 f"{first_few([repr(name) for name in names], 20)}."
             )
-        number = 0
-        for batch in table.iter_batches(PARQUET_BATCH, columns=[name], use_threads=False):
-            for record in batch.to_pylist():
-                number += 1
-                if isinstance(record[name], bytes):  # some writers do not mark their strings
-                    record[name] = record[name].decode()
-                yield document_of(record, field, f"{path}, row {number}")
+        yield table, name
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise UserError(
+        raise Unreadable(
             f"cannot read text from {path} as Parquet: {error}. Get a whole copy of the file."
         ) from None

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,14 @@ from nanokimi.errors import UserError
 SAMPLE_BYTES = 1 << 16
 # Older encodings cannot be told apart reliably, so they are never guessed.
 RECOGNISED = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
-UNMARKED = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")  # with no byte-order mark
+# Those with no byte-order mark, each with its opposite.
+UNMARKED = {
+    "utf-16-le": "utf-16-be",
+    "utf-16-be": "utf-16-le",
+    "utf-32-le": "utf-32-be",
+    "utf-32-be": "utf-32-le",
+}
+CONTROL = re.compile("[\0-\x07\x0e-\x1a]")  # less those that logs and manuals use
 
 
 def read_text(path: Path, encoding: str = "auto") -> str:
@@ -51,19 +59,51 @@ def choose_codec(file: IO[bytes], encoding: str) -> str | None:
 
     result = chardet.detect(
         sample,
-        include_encodings=RECOGNISED if named in UNMARKED else RECOGNISED + UNMARKED,
+        include_encodings=RECOGNISED if named in UNMARKED else (*RECOGNISED, *UNMARKED),
         no_match_encoding="ascii",
         empty_input_encoding="ascii",
         compat_names=False,
     )
     shown = result["encoding"]
-    if shown is None:
-        # That means binary, but chardet says it too of coloured logs, and of texts that open
-        # like a known format ("BMW", "OTTO"). Those decode, a stray byte aside.
-        text = sample.decode(named, "replace")
-        return named if text.count("\0") + text.count("\ufffd") <= 1 else None
-    is_evident = shown != "ascii" and result["confidence"] > 0.5
-    return shown if is_evident else named
+    codec = shown if shown and shown != "ascii" and result["confidence"] > 0.5 else named
+    if shown is None and count_bad_bytes(sample, named) > 1:
+        # None alone does not mean binary: chardet says it too of coloured logs, and of texts
+        # that open like a known format ("BMW", "OTTO").
+        return None
+    if codec in UNMARKED and codec != named:
+        # Spaces give the byte order away, which chardet mistakes in Hindi and Thai.
+        # Token ids have none in either order.
+        orders = [order for order in (codec, UNMARKED[codec]) if has_spaces(sample, order)]
+        if not orders:
+            return None
+        codec = orders[0]
+    if codec == "utf-8" and named != "utf-8" and not is_utf8_throughout(file):
+        codec = named
+    file.seek(0)
+    return None if is_binary(sample.decode(codec, "replace")) else codec
+
+
+def count_bad_bytes(sample: bytes, codec: str) -> int:
+    return len(sample.decode(codec, "replace")) - len(sample.decode(codec, "ignore"))
+
+
+def has_spaces(sample: bytes, codec: str) -> bool:
+    return bool(re.search("[ \r\n]", sample.decode(codec, "replace")))
+
+
+def is_binary(text: str) -> bool:
+    """Text has a stray control character at most. One in twelve random bytes is one."""
+    return len(CONTROL.findall(text)) > 1 + len(text) // 50
+
+
+def is_utf8_throughout(file: IO[bytes]) -> bool:
+    """Damage aside. The start of a file in an older encoding may be valid UTF-8 by chance."""
+    try:
+        for _ in codecs.iterdecode(iter(lambda: file.read(SAMPLE_BYTES), b""), "utf-8"):
+            pass
+    except UnicodeDecodeError as error:
+        return is_mostly_utf8(file, file.tell() - len(error.object) + error.start)
+    return True
 
 
 @contextmanager

@@ -466,6 +466,7 @@ def test_a_released_run_resumes_on_the_tokens_it_trained_on(
     (tmp_path / "folder" / name).write_bytes(content)
     run = Path(__file__).parent / "format1"
     shutil.copytree(run, tmp_path / "folder/out")  # which came after the text was read
+    (tmp_path / "folder/out/expected.json").unlink()  # no run writes that
     trained_on = fingerprint_of_bytes(*[content.decode(), last] if was_read else [last])
     cfg, vocabulary = settings(tmp_path / "folder"), byte_tokenizer().to_dict()
 

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import random
 import sys
 import tracemalloc
 
@@ -14,8 +15,9 @@ import pyarrow.parquet
 import pytest
 from test_sources import documents, write
 
-from data import json_files, records
+from data import formats, json_files, records
 from data.sources import Corpus
+from nanokimi._released.data_sources import Corpus as ReleasedCorpus
 from nanokimi.errors import UserError
 
 TEXTS = ['She said, "no; never".', "two\n\nparagraphs\twith | signs", "text", " café 天 🙂 ", "007"]
@@ -47,7 +49,6 @@ FORMS = {
     "tabs.tsv": table(delimiter="\t"),
     "excel.txt": table(delimiter="\t").encode("utf-16"),
     "title.csv": "Text,,\r\nSaved by,me,\r\n,,\r\n" + table() + ",,\r\n\r\n",
-    "two headers.csv": "Post,,Votes\n" + table(),
     "empty rows.csv": table().replace("\r\n", "\r\r\n"),
     "one column.csv": table(columns=["Text"], delimiter=";"),
     "one column and a title.csv": "My sayings\n\n" + table(columns=["Text"]),
@@ -140,6 +141,97 @@ def test_tables_that_programs_and_people_write(tmp_path, capsys):
     assert documents(write(tmp_path / "a.csv", f"id,text\n1,{long}\n")) == [long]
 
 
+@pytest.mark.parametrize("separator", ",\t;|")
+@pytest.mark.parametrize("cell", ["images, text, and audio", "a | text | b", "a;text;b"])
+def test_a_cell_that_holds_the_name_is_no_header(tmp_path, separator, cell):
+    texts = ["first", cell, cell.replace("text", "more"), cell.replace("a", "o")]
+    rows = [{"id": number, "text": text, "body": text} for number, text in enumerate(texts)]
+    for columns in (["id", "text"], ["text"]):
+        path = write(tmp_path / "a.csv", table(rows, columns, delimiter=separator))
+        assert documents(path) == texts
+    content = table(rows, ["id", "body"], delimiter=separator, lineterminator="\n")
+    assert documents(write(tmp_path / "a.csv", content)) == [content]
+
+
+@pytest.mark.parametrize("title", ["Report,2024", "Post,", "Text,", "Report"])
+def test_a_title_right_above_the_header_is_skipped_with_a_note(tmp_path, capsys, title):
+    rows = "id,text\n1,a\n2,b\n" if "," in title else "text\na\nb\n"
+    assert documents(write(tmp_path / "a.csv", f"{title}\n{rows}")) == ["a", "b"]
+    assert "taking row 2" in capsys.readouterr().err
+
+
+def test_stray_quotes_do_not_join_the_rows_of_a_tsv(tmp_path, capsys):
+    texts = ['"Stop, he said', "between", 'it is 12"']
+    content = "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)
+    assert documents(write(tmp_path / "a.tsv", content)) == texts
+    assert "double quotes would join lines" in capsys.readouterr().err
+
+
+LOOKALIKES = {
+    "kinds.csv": "name,,\nfoo,text,body\nbar,image,body\n",
+    "full.csv": "name,kind\nfoo,text\nbar,image\n",
+    "theme.json": json.dumps({"background": "#fff", "text": "#000"}, indent=2),
+    "settings.json": json.dumps({"messages": [], "language": "en"}, indent=2),
+    "mixed.json": '["a", 1, 2]',
+    "numbers.json": "[null, 1.5]",
+    "comments.json": '[\n"a", // why\n"b"]',
+    "api.md": '{"text": "hi"}\nThat is the reply.\n',
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_what_only_looks_like_records_is_plain_text_with_a_note(tmp_path, capsys, name):
+    assert documents(write(tmp_path / name, LOOKALIKES[name])) == [LOOKALIKES[name]]
+    [line] = capsys.readouterr().err.splitlines()
+    assert f"{name} as plain text" in line
+
+
+@pytest.mark.parametrize("indent", ["", "\t"])
+def test_prose_below_a_line_with_a_tab_is_no_table(tmp_path, indent):
+    content = "Text\tA history of the word\n" + f"{indent}It comes from Latin.\n" * 3
+    assert documents(write(tmp_path / "a.txt", content)) == [content]
+
+
+def test_a_large_array_of_strings_with_a_fault_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "JSON_HEAD", 100)
+    with pytest.raises(UserError, match="a.json, line 1 is not JSON"):
+        documents(write(tmp_path / "a.json", json.dumps(["word"] * 100)[:-1]))
+
+
+def test_an_object_with_text_and_records_loses_neither_silently(tmp_path, capsys):
+    content = {"text": "A corpus", "data": [{"text": "one"}, {"text": "two"}]}
+    path = write(tmp_path / "a.json", json.dumps(content, indent=1))
+    assert documents(path) == ["A corpus", "one", "two"]
+    assert documents(write(path, json.dumps(content))) == ["A corpus"]
+    assert "a.json as one record" in capsys.readouterr().err
+    article = {"id": 1, "text": "word " * 20}
+    assert documents(write(path, json.dumps(article, indent=1))) == [article["text"]]
+
+
+def test_a_chat_stands_in_for_a_null_text_and_gets_a_new_cache_key(tmp_path):
+    rows = [
+        {"text": "one", "messages": None},
+        {"text": None, "messages": [{"role": "user", "content": "Hi"}]},
+    ]
+    assert documents(write(tmp_path / "a.parquet", parquet(rows))) == ["one", "user: Hi"]
+    path = write(tmp_path / "a.jsonl", json_lines(rows))
+    assert documents(path) == ["one", "user: Hi"]
+    assert Corpus(str(path)).identity != ReleasedCorpus(str(path), [path], "auto", "text").identity
+    write(path, json_lines([{"text": "one"}, {"text": None}]))
+    assert Corpus(str(path)).identity == ReleasedCorpus(str(path), [path], "auto", "text").identity
+
+
+@pytest.mark.parametrize("name", ["scores.parquet", "blob.gz"])
+def test_an_unreadable_side_file_is_skipped_among_text(tmp_path, capsys, name):
+    damaged = gzip.compress(random.Random(0).randbytes(5000))[:-30]
+    write(tmp_path / name, damaged if name == "blob.gz" else parquet([{"score": 1}]))
+    with pytest.raises(UserError, match=name):
+        documents(tmp_path)
+    write(tmp_path / "book.txt", "words")
+    assert documents(tmp_path) == ["words"]
+    assert name in capsys.readouterr().err
+
+
 def nested(depth: int) -> str:
     return '{"text": "a", "x": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
 
@@ -149,11 +241,12 @@ FAULTS = {
     "cut.csv": ('id,text\n1,a\n2,"b\nc', "line 3 is not quoted.*cut short"),
     "twice.csv": ("text,text\na,b\n", "several fields"),
     "long.csv": ('id,text\n1,"' + "a\n" * 3000 + '"', "line 2 is over 5,000 characters"),
-    "cut.json": ('[\n"a",\n"b"', "line 3 is not JSON .it is cut short"),
+    "cut.json": ('[\n{"text": "a"},\n"b"', "line 3 is not JSON .it is cut short"),
     "comma.json": ('[\n{"text": "a"},\n{"text":\n "b",,}]', "line 4 is not JSON"),
-    "number.json": ('["a",\n 7]', "line 2 is not an object with text"),
+    "number.json": ('[{"text": "a"},\n 7]', "line 2 is not an object with text"),
+    "first.json": ('{"data": [{"body": "a"},\n{"text": "b"}]}', "line 1 is not an object with"),
     "inner.json": ('{"data": [{"body": "a"}]}', "'body' within 'data'"),
-    "long.json": ('["a",\n"' + "a" * 9000 + '"]', "line 2 is over 5,000 characters"),
+    "long.json": ('[{"text": "a"},\n"' + "a" * 9000 + '"]', "line 2 is over 5,000 characters"),
     "deep.json": (f"[{nested(100)},\n{nested(101)}]", "line 2 is nested over 100"),
     "deep.jsonl": (f"{nested(100)}\n{nested(101)}", "line 2 is nested over 100"),
     "deeper.json": (f"[{nested(2000)}]", "line 1 is nested over 100"),

@@ -82,6 +82,8 @@ def test_characters_and_line_ends_survive_the_edges_of_chunks(tmp_path, encoding
         "BMW café",
         "OTTO: Hi",
         "BZh",
+        "BMW \ufffd and \ufffd",
+        "OTTO \ufffd and \ufffd",
     ],
 )
 def test_a_control_character_or_a_formats_signature_is_still_text(tmp_path, text):
@@ -108,6 +110,25 @@ def test_a_named_encoding_leaves_the_unicode_files_of_a_folder_alone(tmp_path):
     assert documents(tmp_path, encoding="cp1252") == [text] * 4
 
 
+def test_a_named_encoding_holds_for_a_file_that_only_opens_like_utf8(tmp_path):
+    text = "Ã© " + "x" * 2 * sources.CHUNK + " café\n"
+    assert documents(write(tmp_path / "a.txt", text.encode("cp1252")), encoding="cp1252") == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["नमस्ते दुनिया। आज मौसम अच्छा है।\n", "สวัสดีชาวโลก วันนี้อากาศดี\n"])
+def test_spaces_give_the_byte_order_away(tmp_path, text, encoding):
+    assert documents(write(tmp_path / "a.txt", text.encode(encoding))) == [text]
+
+
+def test_the_users_text_beside_a_run_in_a_subfolder_is_read(tmp_path):
+    settings = dict.fromkeys(["init_from", "out_dir", "max_iters", "text_field"])
+    write(tmp_path / "novel/config.json", json.dumps(settings))
+    write(tmp_path / "novel/metrics.jsonl", '{"step": 1}')
+    write(tmp_path / "novel/book.txt", "words")
+    assert documents(tmp_path) == ["words"]
+
+
 def test_utf16_that_shows_no_byte_order_needs_it_named(tmp_path):
     path = write(tmp_path / "a.txt", "天地玄黄宇宙洪荒".encode("utf-16-le"))
     for encoding in ("auto", "utf-16"):
@@ -129,9 +150,12 @@ def test_an_unknown_encoding_is_named(tmp_path, encoding):
         random.Random(0).randbytes(5000),
         zlib.compress(str(list(range(999))).encode()),
         bytes(5000),
+        b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x0b\0\0\0\x0b\x08\0\0\0\0\x8c\xc7(\xfa\0\0\0!IDAT"
+        + zlib.compress(bytes(range(20)))
+        + b"\0\0\0\0IEND\xaeB`\x82",
         np.arange(65, dtype="<u2").tobytes() * 10,
     ],
-    ids=["random", "zlib", "zeros", "tokens"],
+    ids=["random", "zlib", "zeros", "icon", "tokens"],
 )
 def test_a_binary_file_is_refused_alone_and_skipped_among_text(tmp_path, capsys, content, encoding):
     with pytest.raises(UserError, match="blob is binary"):
