@@ -151,7 +151,7 @@ def test_an_unknown_encoding_is_named(tmp_path, encoding):
         zlib.compress(str(list(range(999))).encode()),
         bytes(5000),
         b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x0b\0\0\0\x0b\x08\0\0\0\0\x8c\xc7(\xfa\0\0\0!IDAT"
-        + zlib.compress(bytes(range(20)))
+        + zlib.compress(bytes(range(8)))
         + b"\0\0\0\0IEND\xaeB`\x82",
         np.arange(65, dtype="<u2").tobytes() * 10,
     ],
