@@ -264,6 +264,7 @@ def test_a_module_edited_after_its_import_is_not_taken_for_the_new_one(run, call
     Path("imported/__init__.py").write_text("gain = 1")
     Path("mine.py").write_text("import imported\n" + PLUGIN)
     monkeypatch.syspath_prepend(Path.cwd())
+    __import__("imported")  # by the user, so reading the plug-in again does not import it again
     try:
         run("--optimizers=mine.py", "--seeds=1")
         Path("imported/__init__.py").write_text("gain = 22")

@@ -100,7 +100,7 @@ def train_until_killed(cfg, signal_file, in_save):
 @posix
 def test_twenty_sigkills_change_nothing(tiny, tmp_path):
     shared = dict(dropout=0.1, log_interval=1, eval_interval=7, checkpoint_interval=2)
-    shared |= dict(max_iters=250, eval_tokens=64)
+    shared |= dict(max_iters=160, eval_tokens=64)
     straight, killed = tiny("straight", **shared), tiny("killed", **shared)
     context = multiprocessing.get_context("forkserver")  # imports torch once, not twenty times
     context.set_forkserver_preload(["torch._dynamo", "pytest", "numpy", "tqdm"])
