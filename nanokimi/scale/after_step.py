@@ -6,7 +6,7 @@ tensors, but masters or shards, QK-Clip gives its factors and whoever holds the 
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +22,8 @@ Reduce = Callable[[Tensor], Tensor]
 AfterStep = Callable[[], dict[str, Tensor]]
 
 
-def wrap_after_step(model: Any, world: "World") -> None:
-    own_after_step = model.after_step
+def wrap_after_step(model: nn.Module, world: "World") -> None:
+    own_after_step = cast(Callable[[float, float], dict[str, Tensor]], model.after_step)
     statistics = find_statistics(model, world) if world.size > 1 else {}
     clipping = [m for m in model.modules() if has_method(m, "qk_clip", "qk_clip_factors")]
     use_factors = bool(clipping) and all(map(gives_its_factors, clipping))
@@ -40,7 +40,7 @@ def wrap_after_step(model: Any, world: "World") -> None:
             return without_writing(model, lambda: own_after_step(0, balance_rate))
         return on_whole_weights(clipping, lambda: own_after_step(qk_clip, balance_rate), world)
 
-    model.after_step = after_step
+    vars(model)["after_step"] = after_step
 
 
 def find_statistics(
