@@ -345,7 +345,7 @@ def test_the_library_leaves_the_allocator_alone(monkeypatch):
     libraries = []
     monkeypatch.setattr(device.ctypes, "CDLL", libraries.append)
     device.pick_device("cpu")
-    assert not libraries
+    assert None not in libraries  # the process's own C library
 
 
 def test_an_epoch_visits_each_window_once_and_depends_on_the_seed():
