@@ -103,8 +103,8 @@ def fits_json(value: object) -> bool:
     return value is MISSING or isinstance(value, int | float | str | None)
 
 
-def setting_names(name: str) -> set[str]:
-    return {*config_fields(load(name).ModelConfig), *EVERY_RUN_HAS}
+def setting_names(plugin: ModuleType) -> set[str]:
+    return {*config_fields(plugin.ModelConfig), *EVERY_RUN_HAS}
 
 
 def settings_class(cls: type, name: str) -> type:

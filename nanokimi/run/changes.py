@@ -122,8 +122,7 @@ def load_run(
     else:
         name = models.trusted(saved.settings.get("model", "k2"), saved.run)
     plugin = k2 if k2 and name == "k2" else models.load(name)
-    known = {*models.config_fields(plugin.ModelConfig), *models.EVERY_RUN_HAS}
-    if lost := sorted(set(saved.model_config) - known):
+    if lost := sorted(set(saved.model_config) - models.setting_names(plugin)):
         note(lost_settings_message(saved, lost))
     model = rebuild(plugin, saved.model_config, saved.settings["seed"])
     load_weights(saved, model, weights)
