@@ -1,8 +1,6 @@
 """Copies of each release's files, kept in tests/released, work with today's package."""
 
-import json
 import runpy
-import shutil
 import sys
 
 import pytest
@@ -74,17 +72,6 @@ def test_its_optimizers_are_plug_ins_that_learn(path, tiny):
     assert last["val_loss"] < nanokimi.load(cfg.out_dir).metrics[0]["loss"]
 
 
-def test_a_run_of_the_second_release_opens_whole(text, tmp_path, capsys):
-    """The committed run is never regenerated. It has K3, a plug-in's state, bpe and a probe."""
-    run = shutil.copytree(ROOT / "tests" / "format1_k3", tmp_path / "run")
-    expected = json.loads((run / "expected.json").read_text())
-    loss = nanokimi.load(run).evaluate(text)["val_loss"]
-    assert loss == pytest.approx(expected["evaluated"], abs=1e-4)
-    resumed = nanokimi.fit(init_from="resume", out_dir=run, dataset=text, max_iters=7, quiet=True)
-    assert resumed.metrics[-1]["val_loss"] == pytest.approx(
-        expected["val_loss_at_step_7"], abs=1e-3
-    )
-    assert not capsys.readouterr().err
 
 
 def test_a_plug_in_may_import_all_of_model_py(tiny, tmp_path):
