@@ -24,11 +24,7 @@ from torch import Tensor, nn
 
 from model import Kimi, largest_logits
 from nanokimi import settings
-from nanokimi.muon import launches
-from nanokimi.muon.backend import why_no_kernel
-from nanokimi.run import report
-from nanokimi.settings import checks
-from nanokimi.util.device import (
+from nanokimi.device import (
     device_name,
     keep_freed_memory,
     pick_device,
@@ -36,8 +32,11 @@ from nanokimi.util.device import (
     synchronize,
     total_memory,
 )
-from nanokimi.util.errors import UserError, plain_errors
-from nanokimi.util.imports import released_name
+from nanokimi.errors import UserError, plain_errors
+from nanokimi.muon import launches
+from nanokimi.muon.backend import why_no_kernel
+from nanokimi.run.metrics import read_metrics
+from nanokimi.settings import checks
 from nanokimi.util.notes import note
 from optimizer import Muon, newton_schulz, normalize
 from train import Settings, build_model, build_optimizer, train
@@ -289,7 +288,7 @@ def bench_training(device: torch.device) -> list[Row]:
         )
         cfg = checks.checked(settings.load(Settings, [f"config/{config}.py"], flags))
         last = train(cfg)
-        warm = report.read_metrics(out_dir)[1]
+        warm = read_metrics(out_dir)[1]
     step_seconds = (last["train_seconds"] - warm["train_seconds"]) / (last["step"] - warm["step"])
 
     model = build_kimi(cfg).to(device)
@@ -425,9 +424,6 @@ def bench(cfg: BenchSettings) -> None:
     if cfg.json:
         Path(cfg.json).write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
 
-
-__all__ = ["BenchSettings", "bench"]
-__getattr__ = partial(released_name, "bench")
 
 if __name__ == "__main__":
     keep_freed_memory()

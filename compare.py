@@ -34,12 +34,11 @@ from nanokimi.comparison.folder import check_ownership
 from nanokimi.comparison.stats import judged
 from nanokimi.comparison.text import format_settings, print_wrapped
 from nanokimi.comparison.trials import Trials, as_trial, data_settings, devices, working
+from nanokimi.device import keep_freed_memory
+from nanokimi.errors import UserError, plain_errors
 from nanokimi.plugins import models
 from nanokimi.run import diagnosis
 from nanokimi.settings import checks
-from nanokimi.util.device import keep_freed_memory
-from nanokimi.util.errors import UserError, plain_errors
-from nanokimi.util.imports import released_name
 from nanokimi.util.notes import note
 from nanokimi.util.once import one_command
 from train import Settings, build_model, build_optimizer, train
@@ -238,9 +237,8 @@ def fingerprint(cfg: Settings) -> str:
     return dataset_for(cfg).fingerprint
 
 
-def try_building(cfg: Settings, data: Dataset | None = None) -> None:
+def try_building(cfg: Settings, data: Dataset) -> None:
     cfg = checks.checked(cfg)
-    data = data or dataset_for(cfg)
     checks.check_fit(cfg, data, scale.World(cfg))
     model = build_model(cfg, data.tokenizer.vocab_size)
     build_optimizer(model, cfg)
@@ -249,12 +247,6 @@ def try_building(cfg: Settings, data: Dataset | None = None) -> None:
 
 
 # From the command line to the arms.
-
-
-def read_command(arguments: list[str]) -> tuple[Namespace, list[Arm]]:
-    options, rest = command.parse(arguments, __doc__)
-    configs, flags = settings.split_arguments(rest)
-    return options, swept_arms(options, configs, flags)
 
 
 def swept_arms(options: Namespace, configs: list[str], flags: SettingsDict) -> list[Arm]:
@@ -316,9 +308,6 @@ def takes_argument(cfg: Settings) -> bool:
         return not isinstance(error, plugins.UnknownArgument)
     return True
 
-
-__all__ = ["compare", "train_arms", "search", "summarise", "train_longer"]
-__getattr__ = partial(released_name, "compare")
 
 if __name__ == "__main__":
     keep_freed_memory()

@@ -456,21 +456,3 @@ def check_sizes(config: ModelConfig) -> None:
             f"experts_per_token={config.experts_per_token} must be from 1 to "
             f"n_experts={config.n_experts}"
         )
-
-
-def _get_top_k(moe: MoE) -> int:
-    return moe.top_k
-
-
-def _set_top_k(moe: MoE, top_k: int) -> None:
-    moe.top_k = top_k
-
-
-MoE.K = property(_get_top_k, _set_top_k)  # type: ignore  # the released name of top_k
-
-__all__ = [
-    "ModelConfig", "Model", "Kimi", "Block", "LatentAttention", "MoE", "SwiGLU", "RMSNorm",
-    "rope", "rope_turns", "swiglu", "generate_tokens", "pick_token", "largest_logits",
-    "run_padded", "no_autocast", "check_sizes",
-    "torch", "nn", "F", "Tensor", "dataclass", "replace",  # for `from model import *`
-]  # fmt: skip

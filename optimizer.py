@@ -528,13 +528,3 @@ def _check_gradient(grad: Tensor, group: Group) -> None:
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise ValueError(message)
-
-
-__all__ = [
-    "COEFFICIENTS", "JORDAN", "SCALINGS", "Muon", "create_optimizer", "newton_schulz",
-    "split_parameters", "normalize", "moments", "matrix_shape", "unstack", "batches",
-    "outer_parameters", "check_group", "require",
-]  # fmt: skip
-
-if extras:
-    __getattr__ = extras.moved_name  # for the names that earlier versions of this file had

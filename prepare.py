@@ -6,10 +6,8 @@ python prepare.py --dataset=corpus/ --tokenizer=bpe --vocab_size=8192
 from data import dataset_for
 from nanokimi import settings
 from nanokimi.commands import start
-from nanokimi.util.errors import plain_errors
+from nanokimi.errors import plain_errors
 from train import Settings
-
-__all__: list[str] = []
 
 if __name__ == "__main__":
     with plain_errors():

@@ -19,12 +19,12 @@ from torch import nn
 import model as k2
 from data import Tokenizer
 from nanokimi import settings
+from nanokimi.device import pick_device
+from nanokimi.errors import UserError, plain_errors
 from nanokimi.plugins import models
 from nanokimi.run.changes import load_run
 from nanokimi.run.sampling import cache_works, has_own_generate, heal, interact, read_prompt
 from nanokimi.settings.checks import check_ranges
-from nanokimi.util.device import pick_device
-from nanokimi.util.errors import UserError, plain_errors
 from nanokimi.util.notes import note
 
 
@@ -124,8 +124,6 @@ def sample(cfg: SampleSettings) -> list[str]:
     torch.manual_seed(cfg.seed)
     return interact(write_samples, cfg.prompt) if cfg.interactive else write_samples(cfg.prompt)
 
-
-__all__ = ["SampleSettings", "continuation", "newline", "write_sample", "load", "sample"]
 
 if __name__ == "__main__":
     with plain_errors():

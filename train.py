@@ -21,14 +21,14 @@ from data.batches import train_batch, val_windows
 from model import Kimi, ModelConfig
 from nanokimi import plugins, scale
 from nanokimi.commands.start import read_settings
+from nanokimi.device import keep_freed_memory
+from nanokimi.errors import plain_errors
 from nanokimi.plugins import models
 from nanokimi.run import Run
 from nanokimi.run.metrics import model_metrics
 from nanokimi.run.warm_up import warm_up
 from nanokimi.scale.sparse import clip_grad_norm_  # torch's, for sparse gradients too
 from nanokimi.settings import checks
-from nanokimi.util.device import keep_freed_memory
-from nanokimi.util.errors import plain_errors
 from nanokimi.util.once import one_command
 from optimizer import create_optimizer
 from sample import SampleSettings, sample
@@ -264,11 +264,6 @@ def evaluate(
     n_bytes = max(1, int(data.tokenizer.byte_lengths[targets].sum()))
     return {"val_loss": total_nats / len(targets), "val_bpb": total_nats / math.log(2) / n_bytes}
 
-
-__all__ = [
-    "Settings", "train", "lr_factor", "context_length", "build_model", "build_optimizer",
-    "evaluate",
-]  # fmt: skip
 
 if __name__ == "__main__":
     keep_freed_memory()

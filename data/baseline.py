@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 
 from . import kneser_ney
 from .cache import cached

@@ -13,7 +13,7 @@ from urllib.request import urlopen
 import certifi
 from filelock import FileLock
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 from nanokimi.util.files import cache_folder, file_hash, json_hash
 from nanokimi.util.notes import note
 

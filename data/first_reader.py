@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import IO, TextIO
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 from nanokimi.util.text import decoding, named_codec
 from nanokimi.util.text import is_binary as looks_binary
 

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 from nanokimi.util.files import blocks
 
 from .formats import refuse_lfs_pointer

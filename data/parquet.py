@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 
 from . import records
 from .notes import first_few

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import TextIO
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 
 from .notes import first_few
 

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, get_args
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 from nanokimi.util.files import file_hash, progress
 from nanokimi.util.notes import note
 from nanokimi.util.text import named_codec

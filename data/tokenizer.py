@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 
 from .cache import download
 

@@ -22,11 +22,11 @@ from data import load_dataset
 from data.batches import train_batch
 from docs.drawing import IMAGES, panels
 from nanokimi import settings
+from nanokimi.errors import plain_errors
 from nanokimi.inspection.figures import draw_load, draw_logits
 from nanokimi.muon.backend import why_no_kernel
-from nanokimi.run import report
+from nanokimi.run.metrics import read_metrics
 from nanokimi.util import plots
-from nanokimi.util.errors import plain_errors
 from optimizer import newton_schulz
 from train import Settings, build_model, build_optimizer, train
 
@@ -53,7 +53,7 @@ def metrics(cfg: Settings, **changes: Any) -> list[dict[str, Any]]:
     """Train, and return the line that each step logged."""
     with TemporaryDirectory() as folder:
         train(replace(cfg, out_dir=folder, **changes))
-        return report.read_metrics(Path(folder))
+        return read_metrics(Path(folder))
 
 
 def singular_values(cfg: Settings) -> Figure:

@@ -19,10 +19,10 @@ from typing import NamedTuple
 import numpy as np
 
 import nanokimi
+from nanokimi.device import keep_freed_memory
+from nanokimi.errors import Diverged, plain_errors
 from nanokimi.run.watch import unwatched
 from nanokimi.settings.sizes import LARGEST_FITTED, NAMES, SIZES, rates_for, rounded
-from nanokimi.util.device import keep_freed_memory
-from nanokimi.util.errors import Diverged, plain_errors
 
 RUNS = Path(__file__).with_name("size_sweeps.csv")
 MODELS = ("k2", "gpt2", "k3")

@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from nanokimi.util.imports import ROOT, ReleasedFinder, TopLevelFinder
+from nanokimi.util.imports import ROOT, TopLevelFinder
 
 if TYPE_CHECKING:
     from model import Kimi, ModelConfig
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 __path__.append(str(ROOT))
 sys.meta_path.insert(0, TopLevelFinder())
-sys.meta_path.append(ReleasedFinder())
 
 # Each is imported when it is first asked for.
 _MODULES = {

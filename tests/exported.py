@@ -8,8 +8,8 @@ import torch
 
 from data import tokenizer as tokenizers
 from model import Kimi, ModelConfig
+from nanokimi.errors import UserError
 from nanokimi.run import checkpoint, probe
-from nanokimi.util.errors import UserError
 
 WORDS = [*"ab1_,.' \n\t\r\x1c\x85\xa0é\u0301天，。कि🙂\0Ġ"]
 WORDS += ["aaa", "  ", " the", "'ll", " .", "<|endoftext|>"]

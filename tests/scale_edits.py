@@ -1,8 +1,6 @@
 """Edits that a user might make to Muon or to the model, and a bare loop that trains them."""
 
 import math
-import runpy
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,7 +9,7 @@ from torch import nn
 
 from model import Kimi, LatentAttention, ModelConfig
 from nanokimi import scale
-from optimizer import Muon, newton_schulz, split_parameters
+from optimizer import Muon, split_parameters
 
 VOCAB = 11
 
@@ -37,19 +35,6 @@ class CautiousUpdate(Muon):
         for p, update in zip(params, updates):
             agreement = torch.sigmoid(100 * p * update)  # smooth, so that no last bit decides
             p.sub_(group["lr"] * (agreement * p + update * shape[0] ** 0.5 / 4))
-
-
-def unstaged_muon(groups, lr):
-    """The first release's Muon, with an edit to its update, which is one method."""
-
-    def muon_update(self, group, params, grads, states):
-        for p, grad, state in zip(params, grads, states):
-            momentum = state.setdefault("momentum", torch.zeros_like(p)).lerp_(grad, 0.1)
-            p.sub_(group["lr"] * (p * (p > 0) + newton_schulz(momentum)))
-
-    released = runpy.run_path(str(Path(__file__).parent / "released/bfb6d58/optimizer.py"))["Muon"]
-    released.muon_update = muon_update
-    return released(groups, lr)
 
 
 def k2():
@@ -135,17 +120,17 @@ class Shrinking(Bare):
         return {}
 
 
-def plain_loop(cfg, make_model=k2, muon=Muon, released=False):
+def plain_loop(cfg, make_model=k2, muon=Muon):
     """Three steps. Returns the whole weights, in full precision, and the last step's metrics."""
     world = scale.join(cfg)
     torch.manual_seed(0)
     model = world.place(make_model())
     optimizer = muon(split_parameters(model), lr=cfg.learning_rate)
-    optimizer = world.adapt(optimizer) if released else world.place_optimizer(optimizer)
+    optimizer = world.place_optimizer(optimizer)
     for step in range(3):
         batch = np.random.default_rng(step).integers(1, VOCAB, (5, cfg.block_size + 1))
         batch[0, 0] = step % 2  # token 0 is on one rank or on none
-        metrics = (released_step if released else plain_step)(world, model, optimizer, batch)
+        metrics = plain_step(world, model, optimizer, batch)
         optimizer.zero_grad()
         if hasattr(model, "after_step"):
             metrics |= model.after_step(cfg.qk_clip, cfg.balance_rate)
@@ -170,13 +155,3 @@ def plain_step(world, model, optimizer, batch):
     world.scaler.step(optimizer)
     world.scaler.update()
     return {"grad_norm": scale.full(norm)}
-
-
-def released_step(world, model, optimizer, batch):
-    for x, y in world.micro_batches(batch):
-        with world.autocast():
-            _, loss = model(x, y)
-        world.backward(loss * len(x) / len(batch))
-    norm = world.clip_grad_norm(model, 0)
-    optimizer.step()
-    return {"grad_norm": norm}

@@ -12,8 +12,8 @@ sys.path.append(str(Path(__file__).parent))
 
 from scale_worker import Group, observed  # noqa: E402
 
+from nanokimi import device  # noqa: E402
 from nanokimi.run import Run  # noqa: E402
-from nanokimi.util import device  # noqa: E402
 from train import Settings  # noqa: E402
 
 MODEL = dict(n_layer=8, n_head=4, n_embd=256, n_experts=8, experts_per_token=2, block_size=128)

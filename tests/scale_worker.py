@@ -21,8 +21,8 @@ import nanokimi
 import optimizer
 import train
 from nanokimi import scale
+from nanokimi.errors import Interrupted, UserError
 from nanokimi.run import Run, checkpoint, report
-from nanokimi.util.errors import Interrupted, UserError
 
 LOOPBACK = dict(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 import train
-from nanokimi.util.errors import Interrupted
+from nanokimi.errors import Interrupted
 
 
 def stopped_and_resumed(cfg, after):

@@ -63,7 +63,7 @@ def textbook_kneser_ney(train, val, order=7):
 
 
 def test_the_baseline_is_the_textbooks():
-    text = (ROOT / "tests" / "released" / "bfb6d58" / "optimizer.py").read_bytes()
+    text = (ROOT / "tests/format1_b8fed38/speedrun/code/model.py").read_bytes()
     train, val = text[:-1500], text[-1500:]
     assert kneser_ney.bits(train, val) == pytest.approx(textbook_kneser_ney(train, val), rel=1e-9)
 

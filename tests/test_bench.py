@@ -37,8 +37,6 @@ def test_every_table_is_printed_and_written(monkeypatch, tmp_path, capsys):
         assert results[title] and f"\n{title}\n" in out
     assert all(0 < row["error"] < 1e-3 for row in results["newton_schulz"])
     assert max(map(len, out.splitlines()[1:])) <= 80
-    bench.print_summary(bench.summarize(results, torch.device("cpu")))  # released names
-    assert f"{torch.__version__} |" in capsys.readouterr().out
 
     counts = {row["part"]: row for row in results["launches"]}
     assert counts["optimizer"]["launches"] <= 50 < counts["optimizer, torch back end"]["launches"]

@@ -15,9 +15,9 @@ from stopping import stopped_and_resumed
 import nanokimi
 import train
 from nanokimi import plugins
+from nanokimi.errors import UserError
 from nanokimi.run import checkpoint, signals
 from nanokimi.settings import checks
-from nanokimi.util.errors import UserError
 from optimizer import Muon
 
 PACKAGE = '''import collections, pickle, torch

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import model
 from config.models import k3
+from nanokimi import device
 from nanokimi.commands import check
-from nanokimi.util import device
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 
 
 def run_only(monkeypatch, *names, dtype="auto"):

@@ -10,7 +10,7 @@ from conftest import ROOT, TINY, command, contents, edited_model, script, weight
 
 import nanokimi
 import sample
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 from train import train
 
 RELU_SQUARED = ["F.silu(x @ gate.mT)", "F.relu(x @ gate.mT).square()"]

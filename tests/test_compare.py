@@ -5,7 +5,6 @@ import math
 import os
 import random
 import re
-import runpy
 import shutil
 import sys
 from collections import Counter
@@ -24,11 +23,11 @@ from data import Dataset, dataset_for
 from nanokimi import settings
 from nanokimi.comparison import code, figure, folder, trials
 from nanokimi.comparison import report as compare_report
+from nanokimi.errors import Diverged, UserError
 from nanokimi.plugins import models
 from nanokimi.run import checkpoint, report
 from nanokimi.run.metrics import read_metrics
 from nanokimi.util import files, plots
-from nanokimi.util.errors import Diverged, UserError
 
 PLUGIN = """import torch
 def create(params, lr, weight_decay, gain=0):
@@ -368,33 +367,6 @@ def keys_in(value, path=""):
     if isinstance(value, dict):
         return {path}.union(*(keys_in(item, f"{path}/{key}") for key, item in value.items()))
     return {path}
-
-
-@pytest.mark.parametrize(
-    "release, flag",
-    [("bfb6d58", "--speedup"), ("d3f94e6", "--speedup"), ("d3f94e6", "--across=n_layer=1,2")],
-)
-def test_a_copy_of_a_released_script_gives_todays_results(run, calls, monkeypatch, release, flag):
-    def outcomes(results):
-        rows = [row for entry in results.get("values", [results]) for row in entry["arms"]]
-        speedups = [row.get("speedup", {}).get("steps") for row in rows]
-        return speedups, [(row["losses"], row["best"], row.get("interval")) for row in rows]
-
-    words = [flag, "--trials=3", "--sweep=optimizer_args.scaling=original", "--max_iters=100"]
-    monkeypatch.setattr(train, "train", compare.train)  # the formula
-    released = runpy.run_path(str(ROOT / "tests" / "released" / release / "compare.py"))
-    speedups, rows = outcomes(released["compare"](["base.py", *words, "--out_dir=copy"]))
-    assert (speedups, rows) == outcomes(run(*words))
-    assert speedups[1] == pytest.approx(1.7, rel=0.05)
-    assert "| muon " in Path("copy/report.md").read_text(encoding="utf-8")
-
-
-def test_the_released_names_of_compare_py_are_still_there(run, calls):
-    options, arms = compare.read_command(["base.py"])
-    assert compare.takers(arms, "momentum", 0.5) == arms[1:]
-    rows = compare.judged(compare.contest(arms, options, compare.prepare({"": arms})[0]))
-    assert rows[1]["verdict"] == "better"
-    assert compare.LONGER == (1.5, 2, 3, 4) and "seed" in compare.NOT_SWEPT
 
 
 def test_a_kill_while_the_reports_are_written_locks_nobody_out(run, calls, monkeypatch):

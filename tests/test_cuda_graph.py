@@ -15,9 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import model
 import optimizer
 from nanokimi import scale
+from nanokimi.errors import UserError
 from nanokimi.run.metrics import read_metrics
 from nanokimi.scale import graphs
-from nanokimi.util.errors import UserError
 from train import build_model, train
 
 HARD = dict(max_iters=4, dropout=0.1, qk_clip=0.5, eval_interval=2, log_interval=1)

@@ -27,7 +27,7 @@ from data import dataset as module
 from data.cache import cached
 from data.sources import Corpus
 from data.tokenizer import byte_tokenizer
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 from nanokimi.util.once import one_command
 
 WORDS = ["the", "cat", "sat", "naïve", "天地", "🙂", "42", "<|endoftext|>", "\n", "  ", "it's,"]

@@ -13,9 +13,9 @@ from exported import SMALL, random_model, save
 import model as model_py
 from data import tokenizer as tokenizers
 from nanokimi import settings
+from nanokimi.errors import UserError
 from nanokimi.export import ExportSettings, export
 from nanokimi.run import checkpoint, probe
-from nanokimi.util.errors import UserError
 from train import Settings, train
 
 BYTES = tokenizers.byte_tokenizer()

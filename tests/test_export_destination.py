@@ -9,8 +9,8 @@ import pytest
 from exported import SMALL, random_model, save
 
 from data import tokenizer as tokenizers
+from nanokimi.errors import UserError
 from nanokimi.export import ExportSettings, destination, export
-from nanokimi.util.errors import UserError
 
 
 @pytest.fixture

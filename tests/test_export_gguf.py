@@ -12,8 +12,8 @@ from exported import SHAPES, SMALL, TEXTS, TOKENIZERS, random_model, save
 
 import sample
 from data import tokenizer as tokenizers
+from nanokimi.errors import UserError
 from nanokimi.export import ExportSettings, export
-from nanokimi.util.errors import UserError
 from train import train
 
 gguf = pytest.importorskip("gguf")

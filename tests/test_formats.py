@@ -22,7 +22,7 @@ from test_sources import documents, write
 from data import formats, json_files, load_dataset, records
 from data.first_reader import Corpus as ReleasedCorpus
 from data.sources import Corpus
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 
 TEXTS = ['She said, "no; never".', "two\n\nparagraphs\twith | signs", "text", " café 天 🙂 ", "007"]
 ROWS = [{"id": number, "Text": text, "score": 0.5} for number, text in enumerate(TEXTS)]

@@ -9,8 +9,8 @@ from spectra import decaying, exact, relative_error
 
 import sample
 from nanokimi.commands import check
+from nanokimi.errors import UserError
 from nanokimi.muon.backend import why_no_kernel
-from nanokimi.util.errors import UserError
 from optimizer import newton_schulz
 from train import train
 

@@ -16,9 +16,9 @@ from torch import nn
 
 import nanokimi
 from nanokimi.commands import inspect_run
+from nanokimi.errors import UserError
 from nanokimi.inspection import figures
 from nanokimi.run import updates
-from nanokimi.util.errors import UserError
 from train import train
 
 FLAT = dict(min_lr_fraction=1.0)  # so that a shorter run is the start of a longer one

@@ -11,10 +11,11 @@ from torch.testing import assert_close
 
 import nanokimi
 from nanokimi import settings
+from nanokimi.errors import Interrupted, UserError
 from nanokimi.export import ExportSettings, export
 from nanokimi.run import checkpoint, report
+from nanokimi.run.metrics import read_metrics
 from nanokimi.run.resume import inherited_settings
-from nanokimi.util.errors import Interrupted, UserError
 from train import Settings, train
 
 
@@ -86,7 +87,7 @@ def test_every_zero_stage_takes_the_steps_of_one_process(k3, tmp_path):
     hard |= dict(qk_clip=0.3, max_iters=3, log_interval=1)
     alone = k3("alone", **hard)
     train(alone)
-    assert report.read_metrics(Path(alone.out_dir))[0]["max_logit"] > 0.3
+    assert read_metrics(Path(alone.out_dir))[0]["max_logit"] > 0.3
     ranks = Group(2, tmp_path)
     try:
         for stage in range(4):

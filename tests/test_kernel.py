@@ -11,8 +11,8 @@ import torch
 from spectra import decaying, exact, relative_error
 
 import optimizer
+from nanokimi.errors import UserError
 from nanokimi.muon import backend, fast
-from nanokimi.util.errors import UserError
 from optimizer import Muon, newton_schulz
 
 triton = pytest.importorskip("triton", reason="Triton exists for Linux only")

@@ -2,13 +2,11 @@
 
 import ast
 import sys
-from importlib import import_module
 
-import pytest
 from conftest import ROOT
 
 LAYERS = [  # from the top; those in one set do not import each other
-    {"__init__", "__main__", "_released"},
+    {"__init__", "__main__"},
     {"commands"},
     {"comparison", "export", "inspection"},
     {"run"},
@@ -17,7 +15,8 @@ LAYERS = [  # from the top; those in one set do not import each other
     {"scale"},
     {"muon"},
     {"kernel"},
-    {"util"},
+    {"device"},
+    {"util", "errors"},
 ]
 TOP_LEVEL = {path.stem for path in ROOT.glob("*.py")} | {"data", "config"}
 
@@ -48,7 +47,7 @@ def test_each_layer_imports_only_those_below_it():
     for path in (ROOT / "nanokimi").rglob("*.py"):
         own = path.relative_to(ROOT / "nanokimi").parts[0].removesuffix(".py")
         (level,) = [i for i, names in enumerate(LAYERS) if own in names]
-        allowed = {own}.union(*LAYERS[level + 1 :])
+        allowed = {own, "errors", "util"}.union(*LAYERS[level + 1 :])
         if level <= 1:
             allowed |= TOP_LEVEL
         if path.name == "models.py":  # it loads model.py as the plug-in k2
@@ -65,13 +64,4 @@ def test_the_files_that_work_alone_import_little():
     assert packages(ROOT / "optimizer.py") == {"torch", "nanokimi"}
     assert layers(ROOT / "optimizer.py") == {"muon"}
     for path in (ROOT / "data").glob("*.py"):
-        assert layers(path) <= {"util"} and not packages(path) & TOP_LEVEL, path
-
-
-PACKAGES = [path.parent.name for path in ROOT.glob("nanokimi/[!_]*/__init__.py")]
-
-
-@pytest.mark.parametrize("name", sorted(TOP_LEVEL - {"config"}) + sorted(PACKAGES))
-def test_each_file_and_package_declares_its_public_names(name):
-    module = import_module(f"nanokimi.{name}")
-    assert all(hasattr(module, public) for public in module.__all__)
+        assert layers(path) <= {"util", "errors"} and not packages(path) & TOP_LEVEL, path

@@ -14,8 +14,8 @@ import model
 import nanokimi
 import optimizer
 from nanokimi.commands import evaluate, library
+from nanokimi.errors import UserError
 from nanokimi.util import sources
-from nanokimi.util.errors import UserError
 
 
 @pytest.fixture

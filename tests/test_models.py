@@ -12,9 +12,9 @@ from conftest import ROOT, TINY, command, edited_model, weights_of
 import nanokimi
 import sample
 from nanokimi import settings
+from nanokimi.errors import UserError, plain_errors
 from nanokimi.plugins import models
 from nanokimi.run import checkpoint
-from nanokimi.util.errors import UserError, plain_errors
 from train import Settings, train
 
 BIGRAM = """

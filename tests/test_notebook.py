@@ -13,7 +13,7 @@ from conftest import ROOT, TINY, weights_of
 
 import nanokimi
 from nanokimi import Kimi, ModelConfig, Muon
-from nanokimi.util.errors import Interrupted, UserError
+from nanokimi.errors import Interrupted, UserError
 
 TEXT = "".join(f"{n} mal {n} ist {n * n}, größer.\n" for n in range(100))
 

@@ -1,9 +1,7 @@
 """Muon against the SVD, float64 and torch's own optimizers."""
 
 import copy
-import inspect
 import io
-import re
 import runpy
 import shutil
 import subprocess
@@ -599,23 +597,6 @@ def test_alone_it_loads_its_own_state_and_no_other(alone):
 # ---- Earlier releases, and other optimizers' state ----
 
 
-def released(commit):
-    return runpy.run_path(str(ROOT / "tests" / "released" / commit / "optimizer.py"))
-
-
-@pytest.mark.parametrize("commit", ["bfb6d58", "d3f94e6"])
-def test_every_released_name_is_still_there_with_its_arguments(commit):
-    source = (ROOT / "tests" / "released" / commit / "optimizer.py").read_text(encoding="utf-8")
-    old = released(commit)
-    names = re.findall(r"^(?:def |class )?([A-Za-z]\w*)(?:\(| =|:)", source, re.MULTILINE)
-    assert len(names) > 20
-    for name in names:
-        new = getattr(optimizer_py, name)
-        if inspect.isfunction(old[name]):
-            arguments = list(inspect.signature(old[name]).parameters)
-            assert list(inspect.signature(new).parameters)[: len(arguments)] == arguments
-
-
 def descend(model, optimizer):
     optimizer.zero_grad()
     sum((p - 1).square().sum() for p in model.parameters()).backward()
@@ -626,7 +607,10 @@ def descend(model, optimizer):
 def test_a_saved_states_own_routing_wins(wrap):
     """The first release gave a last convolution to Muon."""
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3), nn.Conv2d(8, 4, 3))
-    old = wrap(released("bfb6d58")["create_optimizer"](model, learning_rate=0.1))
+    named = list(model.named_parameters())
+    filters = dict(params=named[0::2], flatten=True)
+    biases = dict(params=named[1::2], use_muon=False, weight_decay=0.0)
+    old = wrap(Muon([filters, biases], lr=0.1))
     descend(model, old)
     twin = copy.deepcopy(model)
     new = wrap(create_optimizer(twin))

@@ -11,8 +11,8 @@ import torch
 from conftest import TINY, command, weights_of
 
 import nanokimi
+from nanokimi.errors import UserError
 from nanokimi.run import folder, watch
-from nanokimi.util.errors import UserError
 from train import train
 
 BIGRAM = """

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import train
 from nanokimi import plugins, scale
+from nanokimi.errors import Interrupted, UserError
 from nanokimi.run import checkpoint
-from nanokimi.util.errors import Interrupted, UserError
 from optimizer import Muon
 
 LR, DECAY, MOMENTUM = 0.03, 0.4, 0.8

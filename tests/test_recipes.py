@@ -1,15 +1,14 @@
 """An optimizer's settings follow from what it trains, never from its file's name."""
 
-import runpy
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, command, edited_optimizer, weights_of
+from conftest import command, edited_optimizer, weights_of
 
 from nanokimi import plugins
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 from train import build_model, build_optimizer, train
 
 SGD = "import torch\ndef create(params, lr, weight_decay): return torch.optim.SGD(params, lr)\n"
@@ -125,12 +124,11 @@ class Model(Kimi):
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw", "normuon", "torch.optim.Muon"])
 def test_a_run_resumes_with_the_routing_that_it_began_with(tiny, tmp_path, monkeypatch, optimizer):
-    """The last release gave the bare table to Muon."""
+    """An earlier release gave the bare table to Muon."""
     model = written(tmp_path / "tabled.py", BARE_TABLE)
     same = dict(model=model, optimizer=optimizer, min_lr_fraction=1, adamw_learning_rate=0.1)
-    released = runpy.run_path(str(ROOT / "tests/released/d3f94e6/optimizer.py"))
     with monkeypatch.context() as patch:
-        patch.setattr("train.create_optimizer", released["create_optimizer"])
+        patch.setattr("optimizer._bare_tables", lambda *_: set())
         train(tiny("whole", max_iters=4, **same))
         train(tiny("parted", max_iters=2, **same))
     train(tiny("parted", max_iters=4, init_from="resume", **same))

@@ -19,18 +19,19 @@ from conftest import ROOT, TINY, command, contents, flags, script
 from filelock import FileLock
 
 import sample
+from nanokimi.errors import Interrupted, UserError
 from nanokimi.export import ExportSettings, export
 from nanokimi.run import checkpoint, report
+from nanokimi.run.metrics import read_metrics
 from nanokimi.run.run import Run
 from nanokimi.run.signals import stop_signals
-from nanokimi.util.errors import Interrupted, UserError
 from train import train
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
 
 def outcome(cfg):
-    lines = report.read_metrics(Path(cfg.out_dir))
+    lines = read_metrics(Path(cfg.out_dir))
     return checkpoint.find(cfg.out_dir).weights(), [x | {"train_seconds": 0} for x in lines]
 
 

@@ -8,7 +8,7 @@ from conftest import script
 import sample
 from data import load_dataset
 from model import Kimi, ModelConfig, pick_token
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 from sample import SampleSettings
 from train import train
 

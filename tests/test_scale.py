@@ -27,9 +27,9 @@ from scale_worker import (
 
 import sample
 from nanokimi import scale
+from nanokimi.errors import Diverged, Interrupted, UserError
 from nanokimi.run import checkpoint, report
-from nanokimi.util.errors import Diverged, Interrupted, UserError
-from optimizer import Muon
+from nanokimi.run.metrics import read_metrics
 from train import Settings, train
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loopback device")
@@ -71,7 +71,7 @@ def weights(cfg):
 
 
 def lines(cfg):
-    return report.read_metrics(Path(cfg.out_dir))
+    return read_metrics(Path(cfg.out_dir))
 
 
 def assert_same(cfg, reference, atol=1e-4):
@@ -285,8 +285,8 @@ STAGE_EDITS = [edits.NormalisedDirection, edits.CentredOrthogonalize, edits.Caut
 
 
 @matrix(
-    "muon size stage", [*STAGE_EDITS, edits.unstaged_muon], (2, 3), (1, 2, 3),
-    quick=[*[(muon, 2, 3) for muon in STAGE_EDITS], (edits.unstaged_muon, 2, 2)],
+    "muon size stage", STAGE_EDITS, (2, 3), (1, 2, 3),
+    quick=[(muon, 2, 3) for muon in STAGE_EDITS],
 )  # fmt: skip
 def test_an_edit_to_muon_holds_on_shards(bare, ranks, muon, size, stage):
     cfg = bare(zero_stage=stage, batch_size=3)
@@ -339,13 +339,6 @@ def test_what_a_model_cannot_do_is_refused_by_name(bare, ranks):
         edits.plain_loop(bare(master_weights=True), edits.Shrinking)
     for error in ranks[2](edits.plain_loop, bare(zero_stage=2), edits.Shrinking):
         assert isinstance(error, UserError) and "after_step needs whole weights" in str(error)
-
-
-@matrix("size stage dtype", (1, 2), (1, 3), ("float32", "float16"), quick=[(2, 1, "float16")])
-def test_the_released_loop_makes_the_same_steps(bare, ranks, size, stage, dtype):
-    cfg = bare(zero_stage=stage, dtype=dtype)
-    ours = ranks[size](edits.plain_loop, cfg, edits.Bare)
-    assert ranks[size](edits.plain_loop, cfg, edits.Bare, Muon, True) == ours
 
 
 def test_a_bug_on_one_rank_reaches_the_others(bare, ranks):

@@ -14,10 +14,10 @@ from scale_worker import compiled, observed
 from torch import nn
 
 from nanokimi import MasterWeights, Muon, scale, shard_muon
+from nanokimi.errors import UserError
 from nanokimi.run import checkpoint, report
 from nanokimi.scale.moments import FP8, from_fp8, round_stochastically, to_fp8
 from nanokimi.scale.packing import pack
-from nanokimi.util.errors import UserError
 from train import build_model, build_optimizer, train
 
 

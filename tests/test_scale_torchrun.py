@@ -15,7 +15,8 @@ import torch
 from conftest import ROOT, TINY, flags
 from scale_worker import LOOPBACK
 
-from nanokimi.run import checkpoint, report, updates
+from nanokimi.run import checkpoint, updates
+from nanokimi.run.metrics import read_metrics
 from train import train
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loopback device")
@@ -69,7 +70,7 @@ def assert_as_on_one_process(run, tiny):
     train(alone := tiny("alone", **FLAT, max_iters=saved.step))
     expected = checkpoint.find(alone.out_dir).weights()
     torch.testing.assert_close(saved.weights(), expected, rtol=0, atol=1e-4)
-    assert [line["step"] for line in report.read_metrics(run)] == [*range(1, saved.step + 1)]
+    assert [line["step"] for line in read_metrics(run)] == [*range(1, saved.step + 1)]
 
     def spectra(folder):
         return {(x["step"], x["name"]): x["singular_values"] for x in updates.read(Path(folder))}

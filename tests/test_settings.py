@@ -7,8 +7,8 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from nanokimi import settings
+from nanokimi.errors import UserError
 from nanokimi.settings import checks
-from nanokimi.util.errors import UserError
 from sample import SampleSettings
 from train import Settings
 

@@ -17,10 +17,10 @@ from docs import fit_sizes
 from model import ModelConfig
 from nanokimi import scale, settings
 from nanokimi.commands import minutes, start
+from nanokimi.errors import UserError
 from nanokimi.plugins import models
 from nanokimi.settings import checks, sizes
 from nanokimi.settings.sizes import SIZES
-from nanokimi.util.errors import UserError
 from train import Settings, train
 
 
@@ -86,7 +86,7 @@ def test_an_older_train_py_keeps_settings_of_its_own_by_these_names(tmp_path):
     (tmp_path / "old.py").write_text("size = 96\nn_embd = size\n")
     cfg = settings.load(Older, [str(tmp_path / "old.py")], {"minutes": 2})
     sizes.check_applied(cfg)
-    assert (cfg.size, cfg.minutes, cfg.n_embd, sizes.size_of(cfg)) == (96, 2, 96, 0)
+    assert (cfg.size, cfg.minutes, cfg.n_embd, cfg.size) == (96, 2, 96, 0)
 
 
 def test_a_run_records_the_choice_names_a_size_that_fits_and_resumes(text, tmp_path, capsys):

@@ -19,7 +19,7 @@ import pytest
 from data import records, sources
 from data.cache import cache_folder, download
 from data.sources import Corpus
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 from nanokimi.util.text import read_text
 
 SCRIPTS = {

@@ -12,8 +12,8 @@ from stopping import stopped_and_resumed
 from torch import nn
 from torch.testing import assert_close
 
+from nanokimi.errors import UserError
 from nanokimi.scale.sparse import RowAdagrad, clip_grad_norm_
-from nanokimi.util.errors import UserError
 from train import train
 
 MODEL = """

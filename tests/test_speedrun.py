@@ -13,9 +13,9 @@ from torch.testing import assert_close
 import nanokimi
 from data import dataset_for
 from model import Kimi, ModelConfig
+from nanokimi.errors import UserError
 from nanokimi.export import ExportSettings, export
 from nanokimi.plugins import models
-from nanokimi.util.errors import UserError
 from train import train
 
 SIZES = dict(vocab_size=4, block_size=32, n_embd=16, n_experts=0)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from data import Tokenizer
 from data import tokenizer as module
 from data.tokenizer import bpe_tokenizer, byte_tokenizer, char_tokenizer, load_gpt2
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 
 WORDS = [*"ab1_,.'s \n\t\x1c\xa0é\u0301天，。कि🙂\0\ufeff", "  ", " the", "'ll", "<|endoftext|>"]
 TRAINING = inspect.getsource(textwrap) + "".join(a + b for a in WORDS for b in WORDS) * 9

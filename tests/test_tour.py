@@ -15,11 +15,11 @@ from conftest import ROOT, TINY, edited_model, flags, script
 from matplotlib.image import imread
 
 import sample
+from nanokimi.errors import UserError
 from nanokimi.export import ExportSettings, export
 from nanokimi.muon.backend import why_no_interpreter
 from nanokimi.run import checkpoint
 from nanokimi.run.metrics import read_metrics
-from nanokimi.util.errors import UserError
 from optimizer import split_parameters
 from train import train
 

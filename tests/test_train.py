@@ -16,12 +16,11 @@ import sample
 from data import dataset_for, load_dataset
 from data.batches import train_batch, val_windows
 from model import Kimi
-from nanokimi import scale
+from nanokimi import device, scale
+from nanokimi.errors import Diverged, UserError
 from nanokimi.run import checkpoint
 from nanokimi.run.report import read_metrics
 from nanokimi.settings import checks
-from nanokimi.util import device
-from nanokimi.util.errors import Diverged, UserError
 from optimizer import create_optimizer
 from train import Settings, build_model, lr_factor, train
 

@@ -12,11 +12,11 @@ from conftest import ROOT, command
 
 from data.folders import walk
 from nanokimi.commands import plot
+from nanokimi.errors import Diverged, UserError
 from nanokimi.run import curves, report, watch
 from nanokimi.run.metrics import read_metrics
 from nanokimi.settings import checks
 from nanokimi.util import plots
-from nanokimi.util.errors import Diverged, UserError
 from train import train
 
 

@@ -1,3 +1,1 @@
 """What `nanokimi NAME` and the Python API call. Only these import the top-level files."""
-
-__all__: list[str] = []

@@ -21,14 +21,14 @@ import torch
 from torch import Tensor, nn
 
 from nanokimi import settings
+from nanokimi.device import device_name, relative_error, synchronize, total_memory
+from nanokimi.errors import UserError, plain_errors
 from nanokimi.muon.backend import MAX_FUSED_SIDE, why_no_kernel
 from nanokimi.plugins.models import seeded
 from nanokimi.run import checkpoint, sampling
 from nanokimi.run.watch import unwatched
 from nanokimi.scale import World, graphs, sparse
 from nanokimi.settings.checks import checked
-from nanokimi.util.device import device_name, relative_error, synchronize, total_memory
-from nanokimi.util.errors import UserError, plain_errors
 from nanokimi.util.imports import top_level
 from nanokimi.util.notes import muted
 

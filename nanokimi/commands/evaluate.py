@@ -10,8 +10,8 @@ from typing import Literal
 
 from nanokimi import settings
 from nanokimi.commands import library
-from nanokimi.util.device import keep_freed_memory
-from nanokimi.util.errors import UserError, plain_errors
+from nanokimi.device import keep_freed_memory
+from nanokimi.errors import UserError, plain_errors
 
 
 @dataclass

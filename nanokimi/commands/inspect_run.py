@@ -10,8 +10,8 @@ from typing import Literal
 
 from nanokimi import settings
 from nanokimi.commands import library
+from nanokimi.errors import UserError, plain_errors
 from nanokimi.run.sampling import read_prompt
-from nanokimi.util.errors import UserError, plain_errors
 
 
 @dataclass

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 
 from nanokimi import export, inspection, scale
 from nanokimi.commands import start
+from nanokimi.device import pick_device
+from nanokimi.errors import UserError
 from nanokimi.plugins import given, models
 from nanokimi.run import code, curves, folder, resume
 from nanokimi.run.changes import load_run
@@ -23,8 +25,6 @@ from nanokimi.run.metrics import Metrics, read_metrics
 from nanokimi.settings import load as load_settings
 from nanokimi.settings.checks import check_ranges
 from nanokimi.util import plots
-from nanokimi.util.device import pick_device
-from nanokimi.util.errors import UserError
 from nanokimi.util.files import progress
 from nanokimi.util.imports import top_level
 from nanokimi.util.notes import muted

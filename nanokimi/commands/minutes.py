@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from nanokimi import scale
 from nanokimi.commands import small_text
 from nanokimi.commands.small_text import FEWEST_STEPS
+from nanokimi.errors import UserError
 from nanokimi.run import Run, watch
 from nanokimi.run.timing import EVALUATION_COST, time_steps
 from nanokimi.settings import checks, sizes
 from nanokimi.settings.sizes import SIZES
-from nanokimi.util.errors import UserError
 from nanokimi.util.imports import top_level
 from nanokimi.util.notes import muted, note
 

@@ -11,10 +11,10 @@ from dataclasses import fields, replace
 from typing import TYPE_CHECKING
 
 from nanokimi import plugins
+from nanokimi.errors import UserError
 from nanokimi.run import checkpoint
 from nanokimi.settings import checks, sizes
 from nanokimi.settings.flags import SettingsDict
-from nanokimi.util.errors import UserError
 from nanokimi.util.imports import top_level
 from nanokimi.util.notes import muted
 from nanokimi.util.once import once_per_command

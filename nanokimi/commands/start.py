@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 from nanokimi import settings
 from nanokimi.commands import minutes, small_text
 from nanokimi.commands.minutes import Train
+from nanokimi.errors import UserError
 from nanokimi.run import folder, resume
 from nanokimi.settings.flags import SettingsDict
 from nanokimi.settings.layers import Inherit
 from nanokimi.util import sources
-from nanokimi.util.errors import UserError
 from nanokimi.util.notes import muted, note
 from nanokimi.util.once import one_command
 

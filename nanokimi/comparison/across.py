@@ -13,9 +13,9 @@ from nanokimi.comparison.arms import Arm, SettingsDict, changed
 from nanokimi.comparison.command import NO_EFFECT_ON_LOSS
 from nanokimi.comparison.configure import note_only_for
 from nanokimi.comparison.trials import DATA_SETTINGS
+from nanokimi.errors import UserError
 from nanokimi.settings import checks
 from nanokimi.settings.sizes import tokens_per_step
-from nanokimi.util.errors import UserError
 from nanokimi.util.files import json_hash
 from nanokimi.util.notes import note
 from nanokimi.util.once import one_command

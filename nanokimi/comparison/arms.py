@@ -2,19 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from nanokimi import plugins, settings
 from nanokimi.comparison.stats import Curve
+from nanokimi.errors import UserError
 from nanokimi.plugins import models
-from nanokimi.util.errors import UserError
-from nanokimi.util.imports import released_name
 
 if TYPE_CHECKING:
     from train import Settings
-else:
-    __getattr__ = partial(released_name, __name__)
 
 SettingsDict = dict[str, Any]  # some settings, by name
 Record = dict[str, Any]  # results.json, or a part of it

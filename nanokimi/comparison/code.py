@@ -30,7 +30,7 @@ class Code:
     def files(self, cfg: "Settings") -> list[Path]:
         """The training code, the model, the optimizer's plug-in, and all that they import."""
         files = set(training_files(ROOT))
-        name = models.name_in(cfg)
+        name = cfg.model
         model = None if given.is_class(name) else models.model_file(name)
         for root in (model, plugin_file(cfg.optimizer)):
             if root is None:
@@ -47,7 +47,7 @@ class Code:
             if path not in self.hashes:
                 self.hashes[path] = hashlib.sha256(read_bytes(path)).hexdigest()
         sources = sorted((path.name, self.hashes[path]) for path in files)
-        if given.is_class(models.name_in(cfg)) or given.is_class(cfg.optimizer):
+        if given.is_class(cfg.model) or given.is_class(cfg.optimizer):
             return [*sources, ("class", self.this_call)]
         return [*sources, ("library", library_version(cfg.optimizer))]
 

@@ -16,12 +16,12 @@ from nanokimi.comparison.command import (
     SHARED,
     Recipe,
 )
+from nanokimi.errors import UserError
 from nanokimi.plugins import models
-from nanokimi.settings import checks, sizes
+from nanokimi.settings import sizes
 from nanokimi.settings.config_files import run_config
 from nanokimi.settings.flags import suggestion
 from nanokimi.settings.layers import names_of
-from nanokimi.util.errors import UserError
 from nanokimi.util.imports import find_file
 from nanokimi.util.notes import note
 from nanokimi.util.once import one_command
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from train import Settings
 
 Loader = Callable[..., "Settings"]  # called as settings.load is: (cls, configs, flags, inherit=)
-each_note_once = one_command  # its name in the released compare.py
 
 
 def load_arms(
@@ -38,7 +37,7 @@ def load_arms(
     recipes: list[Recipe],
     configs: list[str],
     flags: SettingsDict,
-    load: Loader = settings.load,
+    load: Loader,
 ) -> list[Arm]:
     known = asdict(cls())  # every setting of K2 and of the listed models, with its default
     for recipe in recipes:
@@ -67,7 +66,7 @@ def load_arms(
     for arm in arms.values():
         if vars(arm.cfg).get("minutes"):
             raise UserError(NO_MINUTES)
-        if checks.wants_tensorboard(arm.cfg):
+        if arm.cfg.tensorboard:
             arm.cfg = changed(arm.cfg, {"tensorboard": False})
         if arm.cfg.init_from != "scratch" or arm.cfg.max_iters <= 0 or arm.cfg.learning_rate <= 0:
             raise UserError("comparing needs init_from=scratch, max_iters > 0, learning_rate > 0")
@@ -128,7 +127,7 @@ def variant_settings(variant: str, current: SettingsDict, flags: SettingsDict) -
 
 
 def note_overridden_size(arm: Arm) -> None:
-    if not sizes.size_of(arm.cfg):
+    if not arm.cfg.size:
         return
     names = sizes.overridden(arm.cfg)
     if names:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 from nanokimi.util.files import require_utf8
 from nanokimi.util.notes import note
 from nanokimi.util.publish import Ledger, drafting, locked, publish

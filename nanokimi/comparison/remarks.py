@@ -45,8 +45,6 @@ def method(results: Record) -> str:
 
 
 def kneser_ney(values: list[Record]) -> Iterator[str]:
-    if "kneser_ney" not in values[0]:  # a copy of an older compare.py counts none
-        return
     models = [entry["kneser_ney"] for entry in values]
     figures = dict.fromkeys(f"{model['baseline_bpb']:.3f}" for model in models)
     limits = dict.fromkeys(f" ({model['remark']})" for model in models if model["remark"])

@@ -4,9 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nanokimi.comparison import text
 from nanokimi.comparison.arms import Record
@@ -15,12 +13,8 @@ from nanokimi.comparison.folder import new_reports
 from nanokimi.comparison.remarks import remarks
 from nanokimi.comparison.results import best_rate, values_of
 from nanokimi.comparison.text import Row, format_settings, markdown_table, markdown_text
-from nanokimi.util.errors import shell_command
+from nanokimi.errors import shell_command
 from nanokimi.util.files import write_json, write_text
-from nanokimi.util.imports import released_name
-
-if not TYPE_CHECKING:
-    __getattr__ = partial(released_name, __name__)
 
 
 def write(results: Record, folder: Path) -> Record:

@@ -21,11 +21,11 @@ from nanokimi.comparison.arms import Arm, Record, candidates
 from nanokimi.comparison.code import Code
 from nanokimi.comparison.folder import claimed
 from nanokimi.comparison.text import print_wrapped
+from nanokimi.device import device_name, pick_device
+from nanokimi.errors import Diverged, UserError
 from nanokimi.run import checkpoint, updates
 from nanokimi.run.metrics import read_metrics
 from nanokimi.run.watch import unwatched
-from nanokimi.util.device import device_name, pick_device
-from nanokimi.util.errors import Diverged, UserError
 from nanokimi.util.files import json_hash, write_json
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def data_settings(cfg: "Settings") -> tuple:
 def as_trial(cfg: "Settings", timed: bool) -> "Settings":
     """The settings with which a comparison trains a run."""
     eval_interval = max(1, cfg.max_iters // CURVE_POINTS) if timed else 0
-    if not timed and hasattr(cfg, "inspect_interval"):  # so that asking for it repeats no tuning
+    if not timed:  # so that asking for it repeats no tuning
         cfg = replace(cfg, inspect_interval=0)
     return replace(cfg, eval_interval=eval_interval, quiet=True, sample_tokens=0, overwrite=False)
 
@@ -56,15 +56,15 @@ class Trials:
         train: Callable[["Settings"], Record],
         fingerprint: Callable[["Settings"], str],
         metric: str,
-        code: Code | None = None,
-        fingerprints: dict[tuple, str] | None = None,
+        code: Code,
+        fingerprints: dict[tuple, str],
     ) -> None:
         self.folder = folder
         self.train = unwatched()(train)  # drawing loss.png would take longer than a short run
         self.fingerprint = fingerprint
         self.metric = metric
-        self.code = code or Code()
-        self.fingerprints = fingerprints or {}  # of the tokens as first read, by data_settings
+        self.code = code
+        self.fingerprints = fingerprints  # of the tokens as first read, by data_settings
         self.done = 0
         self.planned = 0
         self.durations: list[float] = []

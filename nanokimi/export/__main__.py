@@ -1,6 +1,6 @@
 from nanokimi import settings
+from nanokimi.errors import plain_errors
 from nanokimi.export import command
-from nanokimi.util.errors import plain_errors
 
 if __name__ == "__main__":
     with plain_errors():

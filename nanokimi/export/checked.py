@@ -6,13 +6,13 @@ forward pass runs on what would be written, and must agree with the checkpoint's
 
 import torch
 
+from nanokimi.errors import UserError
 from nanokimi.export import reference
 from nanokimi.export.tokenizer import Json
 from nanokimi.export.weights import ONLY_STOCK, Tensors, config_json, rename
 from nanokimi.plugins import models
 from nanokimi.run import probe
 from nanokimi.run.checkpoint import Checkpoint
-from nanokimi.util.errors import UserError
 from nanokimi.util.notes import note
 
 

@@ -11,12 +11,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
+from nanokimi.errors import UserError
 from nanokimi.export.checked import as_deepseek
 from nanokimi.export.destination import Destination, write_folder
 from nanokimi.export.tokenizer import Json, tokenizer_config, tokenizer_json
 from nanokimi.export.weights import Tensors
 from nanokimi.run import checkpoint
-from nanokimi.util.errors import UserError
 from nanokimi.util.notes import note
 
 

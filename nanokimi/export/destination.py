@@ -14,9 +14,9 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from nanokimi.errors import UserError
 from nanokimi.export.tokenizer import Json
 from nanokimi.export.weights import Tensors
-from nanokimi.util.errors import UserError
 from nanokimi.util.files import require_utf8
 from nanokimi.util.publish import Ledger, drafting, locked, publish
 

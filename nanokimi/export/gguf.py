@@ -6,10 +6,10 @@ from pathlib import Path
 import gguf
 import torch
 
+from nanokimi.errors import UserError
 from nanokimi.export.gguf_tokenizer import Vocabulary, vocabulary
 from nanokimi.export.tokenizer import Json
 from nanokimi.export.weights import Tensors
-from nanokimi.util.errors import UserError
 
 MAX_LAYERS = 512
 MAX_EXPERTS = 512

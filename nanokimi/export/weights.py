@@ -5,8 +5,8 @@ import re
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanokimi.errors import UserError
 from nanokimi.export.tokenizer import Json
-from nanokimi.util.errors import UserError
 
 Tensors = dict[str, Tensor]
 

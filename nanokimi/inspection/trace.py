@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 
 IN_WINDOWS = "A model that cuts its text into windows needs a prompt that fits in one"
 NO_ATTENTION = (

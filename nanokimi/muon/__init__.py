@@ -7,8 +7,7 @@ checks.py        clear messages for bad arguments, and warnings for those withou
 conventions.py   torch.optim.Muon's arguments, torch's schedulers, and saved state
 """
 
-from functools import partial
-
+from nanokimi.device import has_tensor_cores
 from nanokimi.muon.checks import (
     check_group,
     check_iteration,
@@ -18,8 +17,6 @@ from nanokimi.muon.checks import (
 from nanokimi.muon.conventions import follow_schedulers, load_state_dict, read_group, scaling_for
 from nanokimi.muon.fast import fastest
 from nanokimi.muon.stages import join_batches
-from nanokimi.util.device import has_tensor_cores
-from nanokimi.util.imports import released_name
 
 __all__ = [
     "check_group",
@@ -29,11 +26,8 @@ __all__ = [
     "has_tensor_cores",
     "join_batches",
     "load_state_dict",
-    "moved_name",
     "read_group",
     "scaling_for",
     "warn_of_idle_arguments",
     "warn_of_routing",
 ]
-
-moved_name = partial(released_name, "optimizer")

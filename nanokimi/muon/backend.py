@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 
 Product = Callable[..., Tensor]  # a kernel, or the torch code that it stands in for
 Triples = list[tuple[float, float, float]]  # (a, b, c) for each step

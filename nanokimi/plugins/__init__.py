@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, cast
 from torch import nn
 from torch.optim import Optimizer
 
+from nanokimi.errors import UserError
 from nanokimi.plugins.by_name import from_package, is_given_muon, trains_everything, used_settings
 from nanokimi.plugins.classes import (
     UNEXPECTED,
@@ -33,7 +34,6 @@ from nanokimi.plugins.groups import Joined, leave_to
 from nanokimi.plugins.torch_optim import from_torch, shared_settings, torch_class
 from nanokimi.scale import parts
 from nanokimi.scale.sparse import table_optimizer
-from nanokimi.util.errors import UserError
 
 if TYPE_CHECKING:
     from optimizer import Muon
@@ -116,8 +116,6 @@ def chosen(ours: "Muon", cfg: "Settings") -> Optimizer:
             if not copy:
                 return from_file(path, cfg, ours)
         with refusals(cfg.optimizer, ValueError, TypeError):
-            if type(ours).__module__ != copy.__name__:  # an earlier train.py has no `builder`
-                ours = copy.Muon(ours.param_groups, ours.defaults["lr"])
             return with_arguments(ours, "muon", cfg.optimizer_args)
     with refusals(cfg.optimizer, Exception):  # no code of the user's runs: an argument is to blame
         if cfg.optimizer.lower() not in OUR_ARGS:

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nanokimi import scale
+from nanokimi.errors import UserError
 from nanokimi.plugins import saving
 from nanokimi.plugins.classes import one_line
-from nanokimi.util.errors import UserError
 
 if TYPE_CHECKING:
     from optimizer import Group

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, cast
 from torch.optim import Optimizer
 
 from nanokimi import scale
+from nanokimi.errors import UserError
 from nanokimi.plugins import classes, dry_run, given
 from nanokimi.plugins.adapter import Adapter, AdapterWithModes
 from nanokimi.plugins.classes import one_line
 from nanokimi.plugins.groups import at_rates_it_takes, note_once, plain_groups, with_adamw
-from nanokimi.util.errors import UserError
 
 if TYPE_CHECKING:
     from optimizer import Group, Muon

@@ -12,8 +12,8 @@ from pkgutil import resolve_name
 
 from torch.optim import Optimizer
 
+from nanokimi.errors import UserError
 from nanokimi.plugins import given
-from nanokimi.util.errors import UserError
 
 UNEXPECTED = "unexpected keyword argument"  # Python's words
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from torch.optim import Optimizer
 
+from nanokimi.errors import UserError
 from nanokimi.plugins.classes import UNEXPECTED, UnknownArgument
 from nanokimi.plugins.groups import at_rates_it_takes, plain_groups, with_adamw
-from nanokimi.util.errors import UserError
 from nanokimi.util.imports import ROOT, find_file, run_file
 
 if TYPE_CHECKING:
@@ -119,6 +119,4 @@ def asked_settings(signature: inspect.Signature, cfg: "Settings") -> dict[str, o
             continue
         if hasattr(cfg, argument.name):
             asked[argument.name] = getattr(cfg, argument.name)
-        elif argument.name == "ns_dtype":  # a user's copy of an earlier train.py lacks it
-            asked[argument.name] = "auto"
     return asked

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 
 PREFIX = "class:"
 

@@ -18,9 +18,9 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from nanokimi.errors import UserError
 from nanokimi.plugins import given
 from nanokimi.scale.sparse import sparse_embeddings
-from nanokimi.util.errors import UserError
 from nanokimi.util.files import cache_folder
 from nanokimi.util.imports import ROOT, run_file, top_level
 from nanokimi.util.once import once_per_command
@@ -61,10 +61,6 @@ def full_name(name: str) -> str:
     return names.get(path, str(path))
 
 
-def name_in(cfg: "Settings") -> str:
-    return getattr(cfg, "model", "k2")  # a copy of an older train.py has no such setting
-
-
 def load(name: str) -> ModuleType:
     if full_name(name) == "k2":
         return top_level("model")
@@ -101,15 +97,14 @@ def as_plugin(cls: type) -> ModuleType:
 
 
 def model_class(plugin: ModuleType) -> type[nn.Module]:
-    for name in ("Model", "Kimi"):  # a copy of an older model.py has only the second
-        if hasattr(plugin, name):
-            return getattr(plugin, name)
-    raise UserError(f"{plugin.__file__} must define the class Model")
+    if not hasattr(plugin, "Model"):
+        raise UserError(f"{plugin.__file__} must define the class Model")
+    return plugin.Model
 
 
 def module_of(cfg: "Settings") -> ModuleType:
     """For k2, the model.py that train.py imported: a copy of the scripts has its own."""
-    if name_in(cfg) == "k2":
+    if cfg.model == "k2":
         return sys.modules[k2_config_class(type(cfg)).__module__]
     return load(cfg.model)
 
@@ -230,7 +225,7 @@ def unused_settings(cfg: "Settings") -> dict[str, str]:
     config = config_for(plugin.ModelConfig, asdict(cfg))
     unused = config.unused_settings() if hasattr(config, "unused_settings") else {}
     if not hasattr(model_class(plugin), "after_step"):
-        unused |= dict.fromkeys(["qk_clip", "balance_rate"], f"model={name_in(cfg)}")
+        unused |= dict.fromkeys(["qk_clip", "balance_rate"], f"model={cfg.model}")
     return unused
 
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch.optim import Optimizer
 
+from nanokimi.errors import UserError
 from nanokimi.plugins import dry_run
 from nanokimi.plugins.classes import check_arguments
 from nanokimi.plugins.files import shipped
 from nanokimi.plugins.groups import plain_groups
-from nanokimi.util.errors import UserError
 
 if TYPE_CHECKING:
     from optimizer import Muon

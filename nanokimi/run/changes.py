@@ -8,14 +8,14 @@ from types import ModuleType
 import torch
 from torch import nn
 
+from nanokimi.device import warm_up_vector_math
+from nanokimi.errors import UserError
 from nanokimi.plugins import given, models
 from nanokimi.run import checkpoint, diagnosis, probe
 from nanokimi.run.checkpoint import Checkpoint
 from nanokimi.run.metrics import read_metrics
 from nanokimi.scale.packing import Tensors
 from nanokimi.settings.flags import convert
-from nanokimi.util.device import warm_up_vector_math
-from nanokimi.util.errors import UserError
 from nanokimi.util.files import as_json
 from nanokimi.util.notes import note
 

@@ -15,11 +15,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from nanokimi import scale
+from nanokimi.errors import UserError
 from nanokimi.run import folder, state
 from nanokimi.run.folder import drop, find_run, is_a_run, steps
 from nanokimi.run.probe import Probe
 from nanokimi.scale.packing import Pieces, Tensors
-from nanokimi.util.errors import UserError
 from nanokimi.util.files import as_json, file_hash, flush, json_hash, read_json, write_json
 
 __all__ = ["FORMAT", "Checkpoint", "drop", "find", "find_run", "is_a_run", "load", "save", "steps"]

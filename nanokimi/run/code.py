@@ -17,8 +17,6 @@ from nanokimi.util.sources import ROOT, imported_names, read_bytes, refuse_stale
 if TYPE_CHECKING:
     from train import Settings
 
-__all__ = ["source_files"]
-
 NOT_COPIED = ("nanokimi", "data")
 GIVEN_TEXT = re.compile(r"text-[0-9a-f]{16}\.txt")
 
@@ -32,7 +30,7 @@ def read_sources(cfg: "Settings") -> Sources:
     for name, path in named:
         while sources.setdefault(name, read_bytes(path)) != read_bytes(path):  # two of one name
             name = name.removesuffix(".py") + "_.py"
-    for setting, name in [("model", models.name_in(cfg)), ("optimizer", cfg.optimizer)]:
+    for setting, name in [("model", cfg.model), ("optimizer", cfg.optimizer)]:
         if given.is_class(name):
             cls = given.find(name, setting)
             sources[f"classes/{cls.__name__}.py"] = given.source_of(cls).encode()
@@ -55,7 +53,7 @@ def text_file(text: str) -> Path:
 def named_files(cfg: "Settings") -> list[tuple[str, Path]]:
     """The model with the files that it imports, then the optimizer, the script and the configs."""
     named = []
-    is_class = given.is_class(models.name_in(cfg))  # which may build on model.py
+    is_class = given.is_class(cfg.model)  # which may build on model.py
     model = (
         ROOT / "model.py" if is_class else Path(inspect.getfile(models.module_of(cfg))).resolve()
     )

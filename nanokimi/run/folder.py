@@ -13,9 +13,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from nanokimi.errors import UserError
 from nanokimi.run import code, groups, updates
 from nanokimi.util import files
-from nanokimi.util.errors import UserError
 from nanokimi.util.outputs import is_a_run as is_a_run
 from nanokimi.util.publish import drafting, publish
 

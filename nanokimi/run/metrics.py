@@ -8,8 +8,8 @@ from pathlib import Path
 from torch import Tensor
 
 from nanokimi import scale
+from nanokimi.errors import UserError
 from nanokimi.util import files
-from nanokimi.util.errors import UserError
 from nanokimi.util.notes import note
 
 Metrics = dict  # one line: numbers, and lists of them, by name

@@ -10,19 +10,17 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 
 from nanokimi import scale
+from nanokimi.device import device_name
 from nanokimi.muon.backend import why_no_kernel
 from nanokimi.plugins import models
 from nanokimi.run import curves, groups
-from nanokimi.run.metrics import Metrics, read_metrics
+from nanokimi.run.metrics import Metrics
 from nanokimi.settings import sizes
 from nanokimi.util import plots
-from nanokimi.util.device import device_name
 
 if TYPE_CHECKING:
     from data.baseline import Baseline
     from nanokimi.run.run import Run
-
-__all__ = ["plot_loss", "read_metrics", "state_bytes"]
 
 
 def print_header(run: "Run") -> None:
@@ -45,12 +43,12 @@ def print_header(run: "Run") -> None:
     )
 
     total, active = models.count_parameters(run.model, cfg)
-    name = Path(models.name_in(cfg)).name
+    name = Path(cfg.model).name
     print_row("model", f"{name}, {total:,} parameters, {active:,} active per token")
 
     for i, group in enumerate(run.groups):
         print_row("" if i else "optimizer", f"{group['rule']} {groups.summary(group)}")
-    if sizes.size_of(cfg):
+    if cfg.size:
         print_row("size", sizes.description(cfg))
     if "for_small_text" in vars(cfg):
         print_row("chosen", vars(cfg)["for_small_text"])

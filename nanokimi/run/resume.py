@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nanokimi import plugins
+from nanokimi.errors import UserError
 from nanokimi.plugins import given, models
 from nanokimi.run import changes, checkpoint, folder
 from nanokimi.run.checkpoint import Checkpoint
-from nanokimi.settings import sizes
-from nanokimi.util.errors import UserError
 from nanokimi.util.files import as_json, read_json
 from nanokimi.util.notes import note
 
@@ -29,7 +28,6 @@ IN_THE_RUN = IN_THE_WEIGHTS | {
     "n_layer", "n_head", "block_size", "embed_std", "seed", "optimizer", "optimizer_args",
     "momentum", "nesterov", "ns_steps", "ns_coefficients", "beta1", "beta2", "size",
 }  # fmt: skip
-CHANGE_NO_OLDER_RUN = ("inspect_interval", "sparse_learning_rate", "cuda_graph")
 FOR_ONE_COMMAND: dict = dict(out_dir="", overwrite=False, quiet=False, accept_code_change=False)
 
 
@@ -111,9 +109,7 @@ def origin(cfg: "Settings", run: Path) -> tuple[Checkpoint | None, bool]:
 
 
 def check_resumable(cfg: "Settings", own: Checkpoint) -> None:
-    # A copy of an older train.py lacks the newer settings, and does as their defaults do.
-    known = {*asdict(cfg), *CHANGE_NO_OLDER_RUN}
-    lost = [name for name in own.settings if sizes.has_sizes(cfg) and name not in known]
+    lost = [name for name in own.settings if name not in asdict(cfg)]
     if lost and not cfg.accept_code_change:
         raise UserError(
             f"{changes.lost_settings_message(own, lost)}. Put the setting back, or add "
@@ -130,10 +126,7 @@ def check_resumable(cfg: "Settings", own: Checkpoint) -> None:
 def refuse_changes(cfg: "Settings", saved: dict, names: set[str], action: str) -> None:
     now = as_json(asdict(cfg))
     names = names | models.fixed_settings(cfg)
-    if sizes.has_sizes(cfg):
-        saved = {"size": 0} | saved  # older runs had none
-    else:
-        names = names - {"size"}
+    saved = {"size": 0} | saved  # older runs had none
     changed = [name for name in now if name in names and now[name] != saved.get(name, now[name])]
     if "optimizer" in changed and same_file_name(now["optimizer"], saved["optimizer"]):
         changed.remove("optimizer")  # the plug-in has moved, or this is the run's copy of it

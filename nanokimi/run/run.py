@@ -19,6 +19,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from nanokimi import scale
+from nanokimi.device import explaining_failures, synchronize
+from nanokimi.errors import Diverged, Interrupted, UserError
 from nanokimi.plugins import models
 from nanokimi.run import (
     changes,
@@ -42,8 +44,6 @@ from nanokimi.scale.packing import Tensors
 from nanokimi.scale.snapshot import on_host
 from nanokimi.settings import checks, sizes
 from nanokimi.util import files
-from nanokimi.util.device import explaining_failures, synchronize
-from nanokimi.util.errors import Diverged, Interrupted, UserError
 from nanokimi.util.notes import note
 
 if TYPE_CHECKING:
@@ -93,11 +93,6 @@ class Run:
         fingerprint = {"fingerprint": self.source.meta["data"]} if self.continues else {}
         return self.source.tokenizer | fingerprint
 
-    @property
-    def speaks(self) -> bool:
-        """The released name of `verbose`."""
-        return self.verbose
-
     # Starting
 
     def check_folder(self) -> bool:
@@ -143,9 +138,9 @@ class Run:
                 checks.note_idle_settings(self.cfg, model, world.size)
             self.is_causal = world.first(self.diagnose)
             self.progress = stack.enter_context(report.Progress(self))
-            self.watch = Watch(self.dir, checks.wants_tensorboard(self.cfg))
+            self.watch = Watch(self.dir, self.cfg.tensorboard)
             stack.callback(self.watch.close)
-            self.recorder = updates.Recorder(model, world, getattr(self.cfg, "inspect_interval", 0))
+            self.recorder = updates.Recorder(model, world, self.cfg.inspect_interval)
             with signals.handled_by(self.on_signal):
                 self.started = time.perf_counter()
                 is_first_start = self.step == 0 and self.cfg.max_iters > 0
@@ -160,7 +155,7 @@ class Run:
 
     def check_repeatable(self) -> None:
         """A checkpoint is of no use unless the model can be built again around its weights."""
-        if models.name_in(self.cfg) not in models.shipped():
+        if self.cfg.model not in models.shipped():
             changes.check_repeatable(models.module_of(self.cfg), models.config_values(self.model))
 
     def diagnose(self) -> bool:
@@ -189,11 +184,11 @@ class Run:
         changes.load_weights(self.source, model, weights)
         if not changes.has_changed(self.source, model):
             return
-        if not self.continues and self.source.settings.get("model", "k2") != models.name_in(cfg):
+        if not self.continues and self.source.settings.get("model", "k2") != cfg.model:
             note(f"with these weights, model={cfg.model} gives other logits than {self.source.run}")
             return
         message = changes.change_message(self.source, models.module_of(cfg))
-        if self.continues and not getattr(cfg, "accept_code_change", False):
+        if self.continues and not cfg.accept_code_change:
             raise UserError(f"{message}. To resume with today's code, add --accept_code_change")
         note(message)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from nanokimi.errors import UserError
 from nanokimi.plugins import models
 from nanokimi.run.probe import fixed_tokens
-from nanokimi.util.errors import UserError
 from nanokimi.util.notes import note
 from nanokimi.util.text import read_text
 

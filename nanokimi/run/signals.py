@@ -9,9 +9,9 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from nanokimi.plugins import given, is_others_code, models
+from nanokimi.errors import shell_command
+from nanokimi.plugins import given, is_others_code
 from nanokimi.scale import launch
-from nanokimi.util.errors import shell_command
 
 if TYPE_CHECKING:
     from train import Settings
@@ -39,7 +39,7 @@ def resume_command(cfg: "Settings", run: Path) -> str:
     plugins = {}
     if is_others_code(cfg.optimizer):
         plugins["optimizer"] = cfg.optimizer
-    if models.name_in(cfg).endswith(".py") or given.is_class(models.name_in(cfg)):
+    if cfg.model.endswith(".py") or given.is_class(cfg.model):
         plugins["model"] = cfg.model
     values = {"init_from": "resume", "out_dir": str(run), **plugins}
     if "ipykernel" in sys.modules or any(map(given.is_class, plugins.values())):

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nanokimi.errors import Interrupted
 from nanokimi.run.metrics import read_metrics
 from nanokimi.run.watch import unwatched
-from nanokimi.util.errors import Interrupted
 from nanokimi.util.notes import muted
 
 if TYPE_CHECKING:

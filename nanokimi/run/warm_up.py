@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nanokimi import scale
+from nanokimi.device import synchronize
 from nanokimi.plugins import dry_run
 from nanokimi.plugins.models import seeded
 from nanokimi.run.modes import Modes
 from nanokimi.scale import graphs
 from nanokimi.scale.snapshot import leaving_no_trace
-from nanokimi.util.device import synchronize
 from nanokimi.util.notes import muted
 
 if TYPE_CHECKING:

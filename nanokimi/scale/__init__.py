@@ -4,7 +4,6 @@ All of it is applied to the model and the optimizer from outside; docs/scaling.m
 Start with world.py, the one-process case, which ranks.py, replicas.py and shards.py build on.
 """
 
-from functools import partial
 from typing import TYPE_CHECKING
 
 from nanokimi.scale.launch import main_process_reports, under_torchrun
@@ -12,7 +11,6 @@ from nanokimi.scale.optimizers import is_ours, parts
 from nanokimi.scale.placement import Placement
 from nanokimi.scale.tensors import full, local
 from nanokimi.scale.world import World
-from nanokimi.util.imports import released_name
 
 if TYPE_CHECKING:
     from train import Settings
@@ -28,9 +26,6 @@ __all__ = [
     "parts",
     "under_torchrun",
 ]
-
-if not TYPE_CHECKING:
-    __getattr__ = partial(released_name, __name__)
 
 
 def join(cfg: "Settings") -> World:

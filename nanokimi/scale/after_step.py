@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor, nn
 
+from nanokimi.errors import UserError
 from nanokimi.scale.blocks import substitute_parameters
 from nanokimi.scale.tensors import full
-from nanokimi.util.errors import UserError
 
 if TYPE_CHECKING:
     from nanokimi.scale.world import World

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:

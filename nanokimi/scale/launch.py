@@ -10,7 +10,7 @@ from typing import cast
 
 import torch.distributed as dist
 
-from nanokimi.util.errors import Interrupted, UserError
+from nanokimi.errors import Interrupted, UserError
 
 # The words in which gloo and NCCL say that another rank is gone.
 PEER_LOST = ("closed by peer", "reset by peer", "Broken pipe", "remote process exited")

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.optim import Optimizer
 
 from nanokimi.scale.moments import Group, Moments, Rule, State
 from nanokimi.scale.optimizers import is_ours
-from nanokimi.scale.tensors import full, local
+from nanokimi.scale.tensors import local
 
 if TYPE_CHECKING:
     from optimizer import Muon
@@ -69,8 +69,6 @@ def muon_update(
     for ranks, batch in by_ranks.items():
         params, grads, states = map(list, zip(*batch))
         rule: Rule = partial(three_stages, muon, matrix_shape(params[0], group), ranks)
-        if not hasattr(muon, "apply_update"):  # an early copy of optimizer.py has no stages
-            rule = partial(on_whole_matrices, muon, params)
         if moments:
             rule = partial(moments.update, rule)
         on_own_rows(rule, group, params, grads, states)
@@ -124,31 +122,6 @@ def orthogonalize_across_ranks(
 
     pieces = whole.view(per_rank, n_ranks, height, cols).transpose(0, 1)
     return all_to_all(pieces, ranks).flatten(0, 1)[:n_matrices, :own_rows]
-
-
-def on_whole_matrices(
-    muon: "Muon",
-    sharded_params: list[Tensor],
-    group: Group,
-    params: list[Tensor],
-    grads: list[Tensor],
-    states: list[State],
-) -> None:
-    """Every rank gathers each parameter in turn, updates all of it, and keeps its own rows."""
-    for p, rows, grad, state in zip(sharded_params, params, grads, states):
-        weight = full(cut_like(p, rows)).clone()
-        whole_state = {name: full(cut_like(p, value)) for name, value in state.items()}
-        type(muon).muon_update(muon, group, [weight], [full(cut_like(p, grad))], [whole_state])
-        rows.copy_(rows_of(p, weight))
-        state.update({name: rows_of(p, value) for name, value in whole_state.items()})
-
-
-def rows_of(p: Tensor, value: T) -> T | Tensor:
-    """This rank's rows of a value that has the whole shape of p."""
-    if not (isinstance(p, DTensor) and isinstance(value, Tensor) and value.shape == p.shape):
-        return value
-    cut = distribute_tensor(value, p.device_mesh, p.placements, src_data_rank=None)
-    return cut.to_local().clone()
 
 
 def all_to_all(pieces: Tensor, ranks: dist.ProcessGroup) -> Tensor:

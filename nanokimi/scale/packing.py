@@ -13,9 +13,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from nanokimi.errors import UserError
 from nanokimi.scale.moments import FP8, SCALE, from_fp8
 from nanokimi.scale.tensors import local
-from nanokimi.util.errors import UserError
 
 Tensors = dict[str, Tensor]
 Plain = int | float | str | None  # what JSON gives back as it was

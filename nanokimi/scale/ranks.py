@@ -13,13 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from nanokimi.device import pick_device
+from nanokimi.errors import UserError
 from nanokimi.muon import backend
 from nanokimi.scale import launch
 from nanokimi.scale.blocks import restoring_buffers
 from nanokimi.scale.optimizers import is_ours, parts
 from nanokimi.scale.world import World
-from nanokimi.util.device import pick_device
-from nanokimi.util.errors import UserError
 
 if TYPE_CHECKING:
     from train import Settings

@@ -15,13 +15,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 
+from nanokimi.errors import UserError
 from nanokimi.scale.blocks import find_blocks
 from nanokimi.scale.moments import State
 from nanokimi.scale.muon import cut_like, update_by_rows
 from nanokimi.scale.optimizers import is_ours, parts
 from nanokimi.scale.ranks import Ranks
 from nanokimi.scale.unused import UnusedParameters
-from nanokimi.util.errors import UserError
 
 # These treat each number alone, so that some rows of a matrix are as good to them as all.
 ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adadelta", "Adagrad")

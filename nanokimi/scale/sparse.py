@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from nanokimi.errors import UserError
 from nanokimi.scale.launch import under_torchrun
-from nanokimi.util.errors import UserError
 
 if TYPE_CHECKING:
     from nanokimi.scale.world import World

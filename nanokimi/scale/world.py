@@ -1,7 +1,6 @@
 """One process on one device: what train.py's `world` is without torchrun."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from nanokimi.device import pick_device, pick_dtype
+from nanokimi.errors import UserError
 from nanokimi.muon.backend import why_no_kernel
 from nanokimi.scale import blocks
 from nanokimi.scale.after_step import wrap_after_step
@@ -17,9 +18,6 @@ from nanokimi.scale.moments import DTYPES, Moments
 from nanokimi.scale.optimizers import is_ours, parts
 from nanokimi.scale.placement import Placement
 from nanokimi.scale.sparse import RowAdagrad, place_tables
-from nanokimi.util.device import pick_device, pick_dtype
-from nanokimi.util.errors import UserError
-from nanokimi.util.imports import released_name
 from nanokimi.util.notes import note
 
 if TYPE_CHECKING:
@@ -203,8 +201,3 @@ class World(Placement):
         if cfg.activation_checkpointing:
             activations //= getattr(cfg, "n_layer", 1)
         return int((weight_and_gradient + state) * parameters) + self.dtype.itemsize * activations
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> object:
-            return partial(released_name("nanokimi.scale", name), self)

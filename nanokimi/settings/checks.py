@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from nanokimi import plugins
+from nanokimi.device import total_memory
+from nanokimi.errors import UserError
 from nanokimi.plugins import models
 from nanokimi.scale.sparse import Embedding, sparse_embeddings
 from nanokimi.settings import sizes
-from nanokimi.util.device import total_memory
-from nanokimi.util.errors import UserError
 from nanokimi.util.notes import note
 
 if TYPE_CHECKING:
@@ -99,11 +99,10 @@ def checked(cfg: "Settings") -> "Settings":
     sizes.check_applied(cfg)
     if not cfg.init_from:
         raise UserError("init_from is empty: give scratch, resume or a run's folder")
-    if wants_tensorboard(cfg) and not find_spec("tensorboard"):
+    if cfg.tensorboard and not find_spec("tensorboard"):
         raise UserError("tensorboard=true needs a package: pip install tensorboard")
     cfg = with_whole_short_context(cfg)
-    if hasattr(cfg, "model"):
-        cfg = for_its_model(cfg)
+    cfg = for_its_model(cfg)
     note_idle_widths(cfg)
     filled: Settings = cfg.resolved()  # type: ignore[assignment]  # a copy keeps its class
     check_storable(filled)
@@ -120,10 +119,6 @@ def with_whole_short_context(cfg: "Settings") -> "Settings":
     if not cfg.quiet:
         note(f"using short_context_factor={fit}, which divides block_size={cfg.block_size}")
     return replace(cfg, short_context_factor=fit)
-
-
-def wants_tensorboard(cfg: "Settings") -> bool:
-    return sizes.has_sizes(cfg) and cfg.tensorboard
 
 
 def for_its_model(cfg: "Settings") -> "Settings":
@@ -173,7 +168,7 @@ def note_idle_settings(cfg: "Settings", model: nn.Module, n_ranks: int) -> None:
         reasons["no sparse embedding"] = ["sparse_learning_rate"]
     if not cfg.eval_interval:
         reasons["eval_interval=0"] = ["eval_tokens"]
-    if getattr(cfg, "inspect_interval", 0) > cfg.max_iters:
+    if cfg.inspect_interval > cfg.max_iters:
         reasons[f"max_iters={cfg.max_iters}"] = ["inspect_interval"]
     if cfg.warmup_iters >= cfg.max_iters:
         reasons["nothing but warm-up"] = ["schedule", "decay_fraction", "min_lr_fraction"]
@@ -195,7 +190,7 @@ def note_idle_settings(cfg: "Settings", model: nn.Module, n_ranks: int) -> None:
 
 def check_fit(cfg: "Settings", data: "Dataset", world: "World") -> None:
     """The text must be long enough, and the machine large enough."""
-    if sizes.size_of(cfg) and world.rank == 0 and not cfg.quiet:
+    if cfg.size and world.rank == 0 and not cfg.quiet:
         sizes.note_small_text(cfg, len(data.train))
     if len(data.train) <= cfg.block_size or len(data.val) < 2:
         fits = len(data.train) > 1 and len(data.val) > 1

@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 from nanokimi.util.sources import read_source
 
 

@@ -10,7 +10,7 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Literal, Union, get_args, get_origin, get_type_hints
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 
 SettingsDict = dict  # settings by name
 

@@ -13,12 +13,12 @@ from typing import Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import torch
 
+from nanokimi.errors import UserError
 from nanokimi.plugins import models, own_settings, recipe, shipped
 from nanokimi.plugins.given import PREFIX, is_class
 from nanokimi.settings import sizes
 from nanokimi.settings.config_files import ConfigFile, run_config
 from nanokimi.settings.flags import NO_VALUE, SettingsDict, convert, read_flag, split_arguments
-from nanokimi.util.errors import UserError
 from nanokimi.util.imports import ROOT, find_file
 from nanokimi.util.notes import note
 
@@ -97,7 +97,7 @@ def read_config(
     cls: type, path: Path, earlier: list[ConfigFile], flags: SettingsDict
 ) -> ConfigFile:
     file = run_config(path, values_so_far(cls, earlier, flags))
-    if sizes.has_sizes(cls):
+    if hasattr(cls, "size"):
         if "size" in file.values and "size" not in file.own_names:  # so that it can read the size's
             file = run_config(
                 path, values_so_far(cls, earlier, {"size": file.values["size"]} | flags)
@@ -132,7 +132,7 @@ def for_model(cls: type[T], values: SettingsDict) -> type[T]:
 
 def size_layer(cls: type, values: SettingsDict) -> SettingsDict:
     """What `size` sets, of the settings that this model has."""
-    if not (values.get("size") and sizes.has_sizes(cls)):
+    if not (values.get("size") and hasattr(cls, "size")):
         return {}
     defaults = cls()
     model = values.get("model", defaults.model)

@@ -3,8 +3,8 @@
 from dataclasses import fields
 from typing import TYPE_CHECKING, NamedTuple
 
+from nanokimi.errors import UserError
 from nanokimi.plugins import models, own_settings, recipe
-from nanokimi.util.errors import UserError
 from nanokimi.util.notes import note
 
 if TYPE_CHECKING:
@@ -99,15 +99,6 @@ def tokens_per_step(cfg: "Settings") -> int:
     return cfg.gradient_accumulation_steps * cfg.batch_size * cfg.block_size
 
 
-def has_sizes(cfg: object) -> bool:
-    """A copy of an older train.py lacks size, minutes and tensorboard, or has the user's own."""
-    return hasattr(cfg, "accept_code_change")  # which came with them
-
-
-def size_of(cfg: "Settings") -> int:
-    return cfg.size if has_sizes(cfg) else 0
-
-
 def chosen_for(cfg: "Settings") -> dict:
     """The size's values, for the settings that this model and this optimizer leave to it."""
     optimizer = recipe(cfg.optimizer, cfg.optimizer_args)
@@ -122,7 +113,7 @@ def overridden(cfg: "Settings") -> list[str]:
 
 def check_applied(cfg: "Settings") -> None:
     """The two are applied while the settings are loaded, which Settings(size=2) skips."""
-    if not has_sizes(cfg) or cfg.init_from == "resume":
+    if cfg.init_from == "resume":
         return
     remedy = "works as a flag of train.py or in nanokimi.fit"
     if cfg.minutes:

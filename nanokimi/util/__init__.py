@@ -1,3 +1,1 @@
 """Plumbing for every layer: errors, notes, atomic files, devices, imports, text and plots."""
-
-__all__: list[str] = []

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 
 Value = TypeVar("Value")
 

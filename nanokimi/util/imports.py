@@ -14,10 +14,9 @@ from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 from nanokimi.util.once import once_per_command
 from nanokimi.util.sources import (
-    PACKAGE,
     ROOT,
     STANDALONE,
     TOP_LEVEL,
@@ -71,31 +70,8 @@ class TopLevelFinder:
         return spec_from_file_location(fullname, file, loader=ScriptLoader(fullname, file))
 
 
-class ReleasedFinder:
-    """Answers, after all other finders, for a released module that has moved."""
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        package, _, name = fullname.partition(".")
-        file = PACKAGE / "_released" / f"{name.replace('.', '_')}.py"
-        if package == "nanokimi" and file.is_file():
-            return spec_from_file_location(fullname, file)
-        return None
-
-
-def released_name(module: str, name: str) -> object:
-    """For the __getattr__ of a module, such as "nanokimi.scale", that has lost released names."""
-    if not name.startswith("_"):
-        file = module.removeprefix("nanokimi.").replace(".", "_")
-        forwards = import_module(f"nanokimi._released.{file}")
-        if name in forwards.__all__:
-            return getattr(forwards, name)
-    raise AttributeError(f"{module} has no attribute {name!r}")
-
-
 class CompareModule(ModuleType):
-    """`nanokimi.compare` is compare.py, as it was released. Calling it is the library's compare."""
+    """`nanokimi.compare` is the module compare.py. Calling it is the library's compare."""
 
     def __call__(self, *args: object, **kwargs: object) -> dict:
         return import_module("nanokimi.commands.library").compare(*args, **kwargs)

@@ -10,7 +10,7 @@ from typing import IO, TextIO
 
 import chardet
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 
 SAMPLE_BYTES = 1 << 16
 # Older encodings cannot be told apart reliably, so they are never guessed.

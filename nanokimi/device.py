@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from nanokimi.util.errors import UserError
+from nanokimi.errors import UserError
 from nanokimi.util.notes import note
 
 GET_CUDA = "this torch is CPU-only; https://pytorch.org/get-started has the CUDA build's command"

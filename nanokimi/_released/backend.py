@@ -1,1 +1,0 @@
-from nanokimi.muon.backend import *  # noqa: F403

@@ -1,1 +1,0 @@
-from nanokimi.run.checkpoint import *  # noqa: F403

@@ -1,1 +1,0 @@
-from nanokimi.settings.checks import *  # noqa: F403

@@ -1,3 +1,0 @@
-from nanokimi.comparison.arms import Record as Values
-
-__all__ = ["Values"]

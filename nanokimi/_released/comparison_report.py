@@ -1,3 +1,0 @@
-from nanokimi.comparison.text import format_settings as spell
-
-__all__ = ["spell"]

@@ -1,1 +1,0 @@
-from nanokimi.util.device import *  # noqa: F403

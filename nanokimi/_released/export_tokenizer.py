@@ -1,1 +1,0 @@
-from nanokimi.export.tokenizer import *  # noqa: F403

@@ -1,1 +1,0 @@
-from nanokimi.util.files import *  # noqa: F403

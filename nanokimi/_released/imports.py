@@ -1,1 +1,0 @@
-from nanokimi.util.imports import *  # noqa: F403

@@ -1,1 +1,0 @@
-from nanokimi.muon.launches import *  # noqa: F403

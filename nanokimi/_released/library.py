@@ -1,1 +1,0 @@
-from nanokimi.commands.library import *  # noqa: F403

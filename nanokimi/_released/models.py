@@ -1,1 +1,0 @@
-from nanokimi.plugins.models import *  # noqa: F403

@@ -1,1 +1,0 @@
-from nanokimi.scale.packing import *  # noqa: F403

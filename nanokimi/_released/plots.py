@@ -1,1 +1,0 @@
-from nanokimi.util.plots import *  # noqa: F403

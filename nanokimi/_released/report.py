@@ -1,1 +1,0 @@
-from nanokimi.run.report import *  # noqa: F403

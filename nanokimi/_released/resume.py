@@ -1,1 +1,0 @@
-from nanokimi.run.resume import *  # noqa: F403

@@ -1,1 +1,0 @@
-from nanokimi.commands.start import *  # noqa: F403

@@ -1,1 +1,0 @@
-from nanokimi.run.sampling import *  # noqa: F403

@@ -1,1 +1,0 @@
-from nanokimi.comparison.stats import *  # noqa: F403

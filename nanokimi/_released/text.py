@@ -1,1 +1,0 @@
-from nanokimi.util.text import *  # noqa: F403

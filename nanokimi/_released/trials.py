@@ -1,1 +1,0 @@
-from nanokimi.comparison.trials import *  # noqa: F403
