@@ -7,31 +7,34 @@ python sample.py --out_dir=DIR --prompt="ROMEO:" --temperature=0.7
 
 import codecs
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, takewhile
 from typing import ClassVar, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import model as k2
-from data import Tokenizer
+from data import Dataset, Tokenizer
 from nanokimi import settings
 from nanokimi.device import pick_device
 from nanokimi.errors import UserError, plain_errors
 from nanokimi.plugins import models
 from nanokimi.run.changes import load_run
+from nanokimi.run.diagnosis import check_sample
 from nanokimi.run.sampling import cache_works, has_own_generate, heal, interact, read_prompt
 from nanokimi.settings.checks import check_ranges
 from nanokimi.util.notes import note
+
+N_SHOWN = 10  # short documents, after training
 
 
 @dataclass
 class SampleSettings:
     out_dir: str = ""  # the run's folder ("": the newest under out/)
-    checkpoint: Literal["latest", "best"] = "latest"  # best: the lowest validation loss
+    checkpoint: Literal["best", "latest"] = "best"  # best: the lowest validation loss
     prompt: str = ""  # the text to continue, or FILE:path; --start works too
     max_new_tokens: int = 500  # fewer if the model ends its document
     num_samples: int = 1  # how many continuations
@@ -48,29 +51,44 @@ class SampleSettings:
 
 
 def continuation(
-    model: nn.Module, tokenizer: Tokenizer, cfg: SampleSettings, start: int | None = None
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    cfg: SampleSettings,
+    start: int | None = None,
+    is_list: bool = False,
 ) -> Iterator[str]:
-    """The text that follows the prompt, a piece at a time."""
-    pick = partial(k2.pick_token, temperature=cfg.temperature, top_k=cfg.top_k, top_p=cfg.top_p)
-    use_cache = cfg.use_cache and cache_works(model)
-    start = newline(tokenizer)[0] if start is None else start
+    """The text that follows the prompt, a piece at a time, until the model ends its document.
 
-    prompt = tokenizer.encode(cfg.prompt)
+    A list's documents are its lines. There end-of-text stands for a line end, and the list goes on.
+    """
+    start = newline(tokenizer)[0] if start is None else start
+    spellings = tokenizer.tokens
+    if is_list:
+        spellings = [spelling or b"\n" for spelling in spellings]
+        prompt = [t for line in cfg.prompt.split("\n") for t in (start, *tokenizer.encode(line))]
+    else:
+        prompt = tokenizer.encode(cfg.prompt) or [start]  # the model needs a token to start from
+
     rest_of_word = b""  # if the prompt ends in a space or mid-word
-    if not prompt:  # the model needs a token to start from
-        prompt = [start]
-    elif cfg.max_new_tokens:
-        prompt, rest_of_word = heal(model, prompt, start, tokenizer.tokens, pick)
+    if cfg.prompt and cfg.max_new_tokens:
+        prompt, rest_of_word = heal(model, prompt, start, spellings, picker(cfg))
     n_tokens = cfg.max_new_tokens - 1 if rest_of_word else cfg.max_new_tokens
 
+    pieces = (spellings[token] for token in new_tokens(model, prompt, n_tokens, cfg))
+    pieces_of_text = chain([rest_of_word], takewhile(bool, pieces))  # end-of-text has no bytes
+    return codecs.iterdecode(pieces_of_text, "utf-8", "replace")  # a character may span two tokens
+
+
+def picker(cfg: SampleSettings) -> Callable[[Tensor], int]:
+    return partial(k2.pick_token, temperature=cfg.temperature, top_k=cfg.top_k, top_p=cfg.top_p)
+
+
+def new_tokens(model: nn.Module, prompt: list[int], n: int, cfg: SampleSettings) -> Iterator[int]:
+    use_cache = cfg.use_cache and cache_works(model)
     if has_own_generate(model):  # as Kimi has
-        tokens = model.generate(prompt, n_tokens, cfg.temperature, cfg.top_k, cfg.top_p, use_cache)
-    else:
-        block_size = models.config_values(model)["block_size"]
-        tokens = k2.generate_tokens(model, prompt, n_tokens, pick, block_size, use_cache)
-    tokens = takewhile(lambda token: token != tokenizer.eot, tokens)
-    pieces = chain([rest_of_word], (tokenizer.tokens[token] for token in tokens))
-    return codecs.iterdecode(pieces, "utf-8", "replace")  # a character may span two tokens
+        return model.generate(prompt, n, cfg.temperature, cfg.top_k, cfg.top_p, use_cache)
+    block_size = models.config_values(model)["block_size"]
+    return k2.generate_tokens(model, prompt, n, picker(cfg), block_size, use_cache)
 
 
 def newline(tokenizer: Tokenizer) -> list[int]:
@@ -80,12 +98,9 @@ def newline(tokenizer: Tokenizer) -> list[int]:
         return [0]
 
 
-def write_sample(
-    model: nn.Module, tokenizer: Tokenizer, cfg: SampleSettings, start: int | None = None
-) -> str:
+def write_sample(prompt: str, pieces: Iterator[str]) -> str:
     """Print the prompt and its continuation as it comes. Returns the continuation."""
-    pieces = continuation(model.eval(), tokenizer, cfg, start)
-    print(cfg.prompt, end="")
+    print(prompt, end="")
     written = ""
     for text in pieces:
         print(text, end="", flush=True)
@@ -94,7 +109,7 @@ def write_sample(
     return written
 
 
-def load(out_dir: str = "", which: str = "latest") -> tuple[nn.Module, Tokenizer]:
+def load(out_dir: str = "", which: str = "best") -> tuple[nn.Module, Tokenizer]:
     """A run's model, on the CPU and ready to evaluate, and its tokenizer."""
     saved, model = load_run(out_dir, which, k2=k2)
     return model, Tokenizer.from_dict(saved.tokenizer)
@@ -118,11 +133,44 @@ def sample(cfg: SampleSettings) -> list[str]:
             if i:
                 print("-" * 15)
             prompted = replace(cfg, prompt=prompt)
-            samples.append(write_sample(model, tokenizer, prompted, saved.start_token))
+            pieces = continuation(model, tokenizer, prompted, saved.start_token, saved.is_list)
+            samples.append(write_sample(prompt, pieces))
         return samples
 
     torch.manual_seed(cfg.seed)
     return interact(write_samples, cfg.prompt) if cfg.interactive else write_samples(cfg.prompt)
+
+
+def closing_sample(cfg: SampleSettings, data: Dataset) -> None:
+    """After training: several documents if they are short, or else a passage."""
+    documents = whole_documents(cfg) if data.text and data.text.has_short_documents else []
+    if data.text and documents:
+        for document in documents:
+            print(" / ".join(filter(None, document.splitlines())))
+        unseen = data.text.unseen(documents)
+        n_new = sum(document in unseen for document in documents)
+        print(f"\n{n_new} of these {len(documents)} are not in the training text")
+    else:
+        [passage] = sample(replace(cfg, temperature=0.7, top_k=20))
+        check_sample(data, passage)
+
+
+def whole_documents(cfg: SampleSettings) -> list[str]:
+    """Up to N_SHOWN, since one that is empty, or does not end within the tokens, is left out."""
+    saved, model = load_run(cfg.out_dir, cfg.checkpoint, cfg.model, k2)
+    tokenizer = Tokenizer.from_dict(saved.tokenizer)
+    eot = tokenizer.eot
+    if eot is None:
+        return []
+    model.to(pick_device(cfg.device))
+    torch.manual_seed(cfg.seed)
+    documents = []
+    for _ in range(N_SHOWN):
+        tokens = list(takewhile(eot.__ne__, new_tokens(model, [eot], cfg.max_new_tokens, cfg)))
+        document = tokenizer.decode(tokens).strip()
+        if document and len(tokens) < cfg.max_new_tokens:
+            documents.append(document)
+    return documents
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ python train.py --init_from=resume              continue the newest run
 
 import math
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import ClassVar, Literal
 
 import torch
@@ -31,7 +32,7 @@ from nanokimi.scale.sparse import clip_grad_norm_  # torch's, for sparse gradien
 from nanokimi.settings import checks
 from nanokimi.util.once import one_command
 from optimizer import create_optimizer
-from sample import SampleSettings, sample
+from sample import SampleSettings, closing_sample
 
 
 @dataclass(kw_only=True)
@@ -45,8 +46,10 @@ class Settings(ModelConfig):
     dataset: str = "python"  # a text, a table or records; a folder; "shakespeare" or "python"
     tokenizer: Literal["byte", "char", "bpe", "gpt2"] = "bpe"  # how text becomes tokens
     vocab_size: int = 1024  # tokens for bpe to learn; the other tokenizers fix their own
-    encoding: str = "auto"  # of the text files, where it cannot be told from them
+    encoding: str = "auto"  # of the text files, where it is not detected rightly
     text_field: str = "text"  # the column or field that holds a record's text
+    documents: Literal["auto", "lines", "whole"] = "auto"  # lines: each is one; auto: if sorted
+    val_split: Literal["spread", "end"] = "spread"  # validate on a fair sample, or the last 10%
     # the run
     out_dir: str = ""  # the run's folder ("": a new one under out/)
     init_from: str = "scratch"  # or "resume", or another run's folder to fine-tune from
@@ -114,7 +117,7 @@ def train(cfg: Settings) -> dict:
     cfg = checks.checked(cfg)
     world = scale.join(cfg)  # the device or, under torchrun, all of them
     run = Run(cfg, world)  # the folder, with the log and the checkpoints
-    data = dataset_for(cfg, run.vocabulary)  # an earlier run's tokenizer is kept
+    data = dataset_for(cfg, run.vocabulary, run.trained_on)  # an earlier run may settle those
     checks.check_fit(cfg, data, world)  # is there enough text, and enough memory?
 
     # On one device, place() is model.to(device), and place_optimizer() changes nothing.
@@ -125,8 +128,9 @@ def train(cfg: Settings) -> dict:
     scaler = world.scaler  # torch's GradScaler, which acts only in fp16
     mixed_precision = world.dtype != torch.float32
     tokens_per_step = cfg.gradient_accumulation_steps * cfg.batch_size * cfg.block_size
+    validate = partial(evaluate, model, data, world, cfg.block_size)
 
-    with run.open(model, optimizer, data):  # restores a checkpoint, if there is one to restore
+    with run.open(model, optimizer, data, validate):  # restores a checkpoint, if there is one
         warm_up(run, build_model, build_optimizer)  # compiles off the clock, and changes nothing
         for step in range(run.step + 1, cfg.max_iters + 1):
             # 1. The learning rate, the batch and dropout depend on the seed and the step alone,
@@ -171,23 +175,19 @@ def train(cfg: Settings) -> dict:
             }
             if run.is_due(step, cfg.eval_interval):
                 with run.off_the_clock():
-                    metrics |= evaluate(model, data, world, context, cfg.eval_tokens)
+                    metrics |= validate(cfg.eval_tokens)
             run.record(step, metrics)  # it also stops on Ctrl-C or divergence
 
-        evaluation = evaluate(model, data, world, cfg.block_size, cfg.final_eval_tokens)
-        result = run.finish(evaluation)
+        result = run.finish(validate(cfg.final_eval_tokens))
 
     if cfg.sample_tokens and run.verbose:
-        closing_sample = SampleSettings(
+        sampling = SampleSettings(
             out_dir=str(run.dir),
-            checkpoint="best" if run.has_overfit else "latest",
             model=cfg.model,
             device=cfg.device,
             max_new_tokens=cfg.sample_tokens,
-            temperature=0.7,
-            top_k=20,
         )
-        run.check_for_copying(sample(closing_sample))
+        closing_sample(sampling, data)
     return result
 
 
@@ -261,7 +261,7 @@ def evaluate(
     total_nats = world.sum(nats).item()
     targets = windows[:, 1:]
     targets = targets[targets >= 0]
-    n_bytes = max(1, int(data.tokenizer.byte_lengths[targets].sum()))
+    n_bytes = max(1, data.n_bytes(targets))
     return {"val_loss": total_nats / len(targets), "val_bpb": total_nats / math.log(2) / n_bytes}
 
 

@@ -1,5 +1,6 @@
 # K2 against GPT-2 on tiny Shakespeare, for compare.py --models=gpt2,k2. See docs/results.md.
 dataset = "shakespeare"
+val_split = "end"  # as in nanoGPT
 tokenizer = "char"
 
 # Both models get the same depth, width, heads and context. None of it was tuned for either.

@@ -11,6 +11,7 @@ per_head_muon = False
 
 # The model and the rates of shakespeare_quick.py, which were tuned for K2, in a shorter run.
 dataset = "shakespeare"
+val_split = "end"  # as in nanoGPT
 tokenizer = "char"
 
 block_size = 64

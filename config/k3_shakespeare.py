@@ -1,6 +1,7 @@
 # Tiny Shakespeare by characters with K3, in seconds on two CPU cores: see docs/k3.md.
 model = "k3"
 dataset = "shakespeare"
+val_split = "end"  # as in nanoGPT
 tokenizer = "char"
 
 # One delta layer, then one of latent attention.

@@ -1,5 +1,6 @@
 # Tiny Shakespeare by characters: the loss of nanoGPT's A100 run, in minutes on two CPU cores.
 dataset = "shakespeare"
+val_split = "end"  # as in nanoGPT
 tokenizer = "char"
 
 # Attention is the expensive part on a CPU, so it is narrow. More experts cost almost nothing.

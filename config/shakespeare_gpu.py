@@ -1,6 +1,7 @@
 # Tiny Shakespeare by characters, sized for a laptop GPU with 4 GB.
 # These values were tuned on an H200 outside train.py; the file itself has not run on a GPU.
 dataset = "shakespeare"
+val_split = "end"  # as in nanoGPT
 tokenizer = "char"
 
 block_size = 256

@@ -1,5 +1,6 @@
 # Tiny Shakespeare by characters: the loss of nanoGPT's CPU run, in seconds on two cores.
 dataset = "shakespeare"
+val_split = "end"  # as in nanoGPT
 tokenizer = "char"
 
 # Most matrices are 48 x 48, so Muon takes them in one batch.

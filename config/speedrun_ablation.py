@@ -2,6 +2,7 @@
 # speedrun_parts/ takes something away, and has the steps that then take about the same time.
 model = "speedrun"
 dataset = "shakespeare"
+val_split = "end"  # as in nanoGPT
 
 ngram_orders = (2, 3)
 ngram_rows = 2**17

@@ -1,6 +1,7 @@
 # Tiny Shakespeare by characters: past the loss of nanoGPT's A100 run. See docs/speedrun.md.
 model = "speedrun"
 dataset = "shakespeare"
+val_split = "end"  # as in nanoGPT
 tokenizer = "char"
 
 ngram_orders = (2, 3, 4, 5, 7)

@@ -1,6 +1,7 @@
 # Tiny Shakespeare by characters: the loss of nanoGPT's CPU run, in a blink. See docs/speedrun.md.
 model = "speedrun"
 dataset = "shakespeare"
+val_split = "end"  # as in nanoGPT
 tokenizer = "char"
 
 ngram_orders = (2, 3, 4)

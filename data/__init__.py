@@ -1,11 +1,11 @@
-"""Files to text, text to tokens, and tokens to batches.
+"""Files to documents, documents to tokens, and tokens to batches.
 
 folders.py       which files a dataset has
-formats.py       what each file is; tables.py, json_files.py and parquet.py find its records
-records.py       a record's text
-sources.py       all the documents as one stream of text; first_reader.py, as old runs had it
+formats.py       what each file is; tables.py finds a table's rows, and records.py their text
+documents.py     all the files as one stream of documents
+split.py         which text validates; text.py keeps both sides in the cache (cache.py)
 tokenizer.py     text to ids and back
-dataset.py       the split, and the tokens on disk (cache.py), or those of nanoGPT (nanogpt.py)
+dataset.py       the tokens on disk, or those of nanoGPT (nanogpt.py)
 batches.py       the rows of a step
 baseline.py      the loss of counting n-grams (kneser_ney.py); overlap.py finds copied passages
 """

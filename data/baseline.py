@@ -23,11 +23,13 @@ class Baseline(NamedTuple):
     remark: str  # says so if only a part of the text was used
 
 
-def kneser_ney_baseline(train: np.ndarray, val: np.ndarray, tokenizer: Tokenizer) -> Baseline:
-    """As for a model, the end of a document costs bits and adds no byte."""
+def kneser_ney_baseline(
+    train: np.ndarray, val: np.ndarray, tokenizer: Tokenizer, is_list: bool
+) -> Baseline:
+    """As for a model, the end of a document costs bits, and is a byte only in a list."""
     counted, is_all_counted = as_bytes(train, tokenizer, MOST_COUNTED)
     scored, is_all_scored = as_bytes(val, tokenizer, MOST_SCORED)
-    n_bytes = max(1, len(scored) - scored.count(END_OF_TEXT))
+    n_bytes = len(scored) if is_list else max(1, len(scored) - scored.count(END_OF_TEXT))
 
     key = [kneser_ney.ORDER, *(hashlib.sha256(text).hexdigest() for text in (counted, scored))]
 

@@ -4,10 +4,11 @@ import hashlib
 import json
 import shutil
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
+from typing import Generic, TextIO, TypeVar
 from urllib.request import urlopen
 
 import certifi
@@ -17,7 +18,40 @@ from nanokimi.errors import UserError
 from nanokimi.util.files import cache_folder, file_hash, json_hash
 from nanokimi.util.notes import note
 
-CACHE_KINDS = ("tokens", "tokenizers", "downloads", "baselines")  # the folders in it
+# The folders in it. Only earlier releases wrote to "tokens".
+CACHE_KINDS = ("documents", "tokenizers", "ids", "tokens", "downloads", "baselines")
+TO_JSON = json.JSONEncoder(ensure_ascii=False).encode
+
+Row = TypeVar("Row", bound=tuple)
+
+
+class Spool(Generic[Row]):
+    """A list that lives in a file, a row to a line, so that it may outgrow the memory."""
+
+    def __init__(self, path: Path, rows: Iterable[Row] = ()) -> None:
+        self.path = path
+        self.file: TextIO | None = None
+        try:
+            for row in rows:
+                self.write(row)
+        finally:
+            self.close()
+
+    def write(self, row: Row) -> None:
+        self.file = self.file or open(self.path, "a", encoding="utf-8", newline="\n")  # noqa: SIM115
+        self.file.write(TO_JSON(row) + "\n")
+
+    def close(self) -> None:
+        if self.file:
+            self.file.close()
+            self.file = None
+
+    def __iter__(self) -> Iterator[Row]:
+        self.close()
+        if self.path.exists():
+            with open(self.path, encoding="utf-8", newline="\n") as file:
+                while lines := file.readlines(1 << 16):  # one call for many rows is quicker
+                    yield from json.loads(f"[{','.join(lines)}]")
 
 
 def cached(kind: str, key: object, build: Callable[[Path], object]) -> tuple[Path, dict[str, str]]:

@@ -1,14 +1,21 @@
 """Which files a dataset has. What nanokimi wrote is never one, or `--dataset=.` would grow."""
 
 import os
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
+from nanokimi.errors import UserError
 from nanokimi.util.notes import note
-from nanokimi.util.outputs import MAX_SIGNATURE_BYTES as MAX_SIGNATURE_BYTES
 from nanokimi.util.outputs import SIGNATURES, has_signature
 
-from .cache import CACHE_KINDS, cache_folder
+from .cache import CACHE_KINDS, cache_folder, download
+
+BUILT_IN = ("python", "shakespeare")
+SHAKESPEARE_URLS = [
+    "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+]
+SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 
 # What nanokimi puts in each kind of folder.
 CONTENTS = {
@@ -21,15 +28,33 @@ CONTENTS = {
 }  # fmt: skip
 
 
-def walk(path: Path, leave_out: tuple[str, ...] = tuple(SIGNATURES)) -> Iterator[Path]:
+def find_files(dataset: str) -> list[Path]:
+    if dataset == "python":
+        return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"), key=os.fsencode)
+    if dataset == "shakespeare":
+        remedy = "Without a network, pass a copy of it, or any text, as --dataset=FILE."
+        return [download("shakespeare.txt", SHAKESPEARE_URLS, SHAKESPEARE_SHA256, remedy)]
+    path = Path(os.path.expanduser(dataset))
+    if not dataset or not (os.path.isfile(path) or os.path.isdir(path)):
+        raise UserError(
+            f"--dataset={dataset} is neither a file nor a folder. Give the path of a text, "
+            "a table, a JSON file or a folder, or one of the names python and shakespeare."
+        )
+    return list(walk(path))
+
+
+def path_of(dataset: str) -> str:
+    """Absolute, or empty for a text that is built in."""
+    return "" if dataset in BUILT_IN else os.path.realpath(os.path.expanduser(dataset))
+
+
+def walk(path: Path) -> Iterator[Path]:
     """The visible files under a path, in the same order on any system and in any locale."""
     if path.is_file():
         yield path
     elif path.is_dir() and not is_in_the_cache(path):
         # A folder may hold a run beside the user's text, as after --out_dir=.
-        ours = set[str]()
-        for kind in kinds_of_output(path, leave_out):
-            ours |= CONTENTS[kind]
+        ours = {name for kind in SIGNATURES if has_signature(path, kind) for name in CONTENTS[kind]}
         for child in sorted(path.iterdir(), key=os.fsencode):
             if child.name.startswith(".") or child.name in ours:
                 continue
@@ -40,12 +65,7 @@ def walk(path: Path, leave_out: tuple[str, ...] = tuple(SIGNATURES)) -> Iterator
                 continue
             if child.is_dir() and is_code_of_a_run(child):
                 continue
-            yield from walk(child, leave_out)
-
-
-def kinds_of_output(folder: Path, kinds: tuple[str, ...]) -> list[str]:
-    """Those of `kinds` that nanokimi has written in this folder."""
-    return [kind for kind in kinds if has_signature(folder, kind)]
+            yield from walk(child)
 
 
 def is_code_of_a_run(folder: Path) -> bool:

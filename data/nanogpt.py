@@ -1,5 +1,6 @@
-"""Checks on the folders that nanoGPT's prepare.py scripts write: train.bin, val.bin, meta.pkl."""
+"""The folders that nanoGPT's prepare.py scripts write: train.bin, val.bin, meta.pkl."""
 
+import os
 import pickle
 from pathlib import Path
 from typing import NoReturn
@@ -9,10 +10,37 @@ import numpy as np
 from nanokimi.errors import UserError
 from nanokimi.util.files import blocks
 
+from .folders import BUILT_IN
 from .formats import refuse_lfs_pointer
-from .tokenizer import Tokenizer
+from .tokenizer import Tokenizer, load_gpt2
 
+FILES = ("train.bin", "val.bin")
 LLM_C_MAGIC = (20240520).to_bytes(4, "little")  # opens the shards of llm.c and modded-nanogpt
+
+
+def folder_of(dataset: str) -> Path | None:
+    path = Path(os.path.expanduser(dataset))
+    has_tokens = any(os.path.isfile(path / name) for name in FILES)
+    return path if has_tokens and dataset not in ("", *BUILT_IN) else None
+
+
+def checked_tokenizer(folder: Path, wanted: str | Tokenizer) -> Tokenizer:
+    """The folder's own, which an earlier run's must equal."""
+    refuse_lookalikes(folder)
+    own = read_meta(folder / "meta.pkl")
+    if isinstance(wanted, Tokenizer):
+        is_same = wanted.tokens[: wanted.eot] == own.tokens if own else wanted.name == "gpt2"
+        if not is_same:
+            raise UserError(
+                f"{folder} was tokenized with another vocabulary than this model's. "
+                "Give --dataset the text itself, or train a new model."
+            )
+        tokenizer = wanted
+    else:
+        tokenizer = own or load_gpt2()
+    for name in FILES:
+        check_ids(folder / name, tokenizer)
+    return tokenizer
 
 
 class PlainUnpickler(pickle.Unpickler):
@@ -42,13 +70,13 @@ def read_meta(path: Path) -> Tokenizer | None:
 
 def refuse_lookalikes(folder: Path) -> None:
     """Files that would pass for GPT-2's ids, since nearly any two bytes do."""
-    for name in ("train.bin", "val.bin", "meta.pkl"):
+    for name in (*FILES, "meta.pkl"):
         path = folder / name
         if not path.is_file():
             continue
         with open(path, "rb") as file:
             head = file.read(1024)
-        refuse_lfs_pointer(head, path)
+        refuse_lfs_pointer(path)
         if head.startswith((LLM_C_MAGIC, b"\x93NUMPY")):
             raise UserError(
                 f"{path} is a token shard with a header, not nanoGPT's bare uint16 ids. "

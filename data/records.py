@@ -1,130 +1,95 @@
-"""From a record to its document, alike for JSON, tables and Parquet."""
+"""From records to their texts, alike for JSON, tables and Parquet."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import TextIO
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from nanokimi.errors import UserError
 
-from .notes import first_few
-
-DEFAULT_FIELD = "text"
 CHAT_FIELDS = ("messages", "conversations")  # OpenAI's and ShareGPT's
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 MAX_RECORD = 1 << 24  # characters; a record is held in memory whole
-SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half of an emoji, which UTF-8 cannot
 
-Warn = Callable[[str], None]  # takes a reader's note, which opens with the file's path
-
-
-class Unreadable(UserError):
-    """An archive or a Parquet file that gives no text. Beside text, it may be a side file."""
+Record = tuple[str, object]  # its place in the file, such as "line 3", and its value
 
 
-def document_of(record: object, field: str, where: str) -> str:
-    """A record's text, as clean as if it had a file of its own."""
-    text = find_text(record, field, where)
-    if text is None:
-        raise UserError(
-            f"{where} is not an object with text in the field {field!r}. Fix it, or name another "
-            f"field with --text_field (those with text: {first_few(text_fields(record), 20)})."
-        )
-    if len(text) > MAX_RECORD:
-        raise too_long(where)
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    # JSON can spell half of an emoji, which UTF-8 cannot.
-    return text if text.isascii() else SURROGATE.sub("\ufffd", text)
+class NoText(UserError):
+    """A file of records that gives no text. Among source code, it is settings or test data."""
 
 
-def find_text(record: object, field: str, where: str) -> str | None:
-    """A record's text: empty for a null, and None if there is no such text."""
-    if record is None or isinstance(record, str):
-        return record or ""
+def texts_of(
+    records: Iterable[Record], path: Path, field: str, skipped: Counter[str]
+) -> Iterator[str]:
+    """Each record's text, as clean as if it had a file of its own."""
+    has_text = False
+    lacking = 0
+    fields: dict[str, None] = {}
+    for place, record in records:
+        text = text_of(record, field, f"{path}, {place}")
+        if text is not None:
+            has_text = True
+            text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+            yield text if text.isascii() else SURROGATE.sub("\ufffd", text)
+        elif record is not None:
+            lacking += 1
+            if not has_text and len(fields) < 20:
+                fields |= dict.fromkeys(text_fields(record))
+    if lacking and not has_text:
+        raise no_field(path, field, fields)
+    skipped[f"record(s) without {field!r}"] += lacking
+
+
+def text_of(record: object, field: str, where: str) -> str | None:
+    """Empty for a null, and None if the record lacks the field."""
+    if isinstance(record, str):
+        return record
     if not isinstance(record, dict):
-        return chat_text(record) if field == DEFAULT_FIELD else None
-    name = choose_field(record, field, where)
-    if name is None:
-        return None
-    value = record[name]
-    if value is None:
-        # Where texts and chats were merged, each record has a null for the other kind.
-        chats = [chat_text(record[name]) for name in chat_fields(record, field)]
-        return next((chat for chat in chats if chat), "")
-    if isinstance(value, str) and is_same_name(name, field):
+        return chat_text(record) if field == "text" else None
+
+    name = find_name(record, field, where)
+    if name is not None and record[name] is not None:
+        text = as_text(record[name])
+        if text is None:
+            raise NoText(
+                f"{where} has {record[name]!r:.40} in {name!r}, which is not text. "
+                "Fix it, or name another field with --text_field."
+            )
+        return text
+    if field == "text":
+        for key, value in record.items():
+            if is_same_name(key, *CHAT_FIELDS) and (chat := chat_text(value)) is not None:
+                return chat
+    return None if name is None else ""
+
+
+def as_text(value: object) -> str | None:
+    if isinstance(value, str):
         return value
-    if is_rich_text(value) and is_same_name(name, field):
-        return "".join(map(text_of_part, value))
-    return chat_text(value)
-
-
-def is_rich_text(value: object) -> bool:
-    """Strings and spans, such as {"type": "link", "text": ...}, as Telegram exports a message."""
     if not isinstance(value, list):
-        return False
-    spans = [part for part in value if not isinstance(part, str)]
-    return bool(spans) and all(
-        isinstance(span, dict) and "type" in span and isinstance(span.get("text"), str)
-        for span in spans
-    )
-
-
-def choose_field(names: Iterable[str], field: str, where: str) -> str | None:
-    """The name that `--text_field` stands for. Left at its default, it also finds a chat."""
-    for wanted in (field, *CHAT_FIELDS) if field == DEFAULT_FIELD else (field,):
-        if name := match_name(names, wanted, where):
-            return name
-    return None
-
-
-def chat_fields(names: Iterable[str], field: str) -> list[str]:
-    """Those of `names` that may hold a chat in place of a null text."""
-    if field != DEFAULT_FIELD:
-        return []
-    return [name for name in names if name.strip().casefold() in CHAT_FIELDS]
-
-
-def match_name(names: Iterable[str], wanted: str, where: str) -> str | None:
-    """The name that is spelt as wanted, or else the one that differs only in case or spaces."""
-    matches = [name for name in names if name == wanted]
-    matches = matches or [name for name in names if is_same_name(name, wanted)]
-    if len(matches) > 1:
-        raise UserError(
-            f"{where} has several fields that --text_field={wanted} could mean: "
-            f"{first_few([repr(name) for name in matches])}. Spell one exactly, or rename it."
-        )
-    return matches[0] if matches else None
-
-
-def is_same_name(name: str, other: str) -> bool:
-    return name.strip().casefold() == other.strip().casefold()
-
-
-def text_fields(record: object) -> list[str]:
-    """The choices for `--text_field`, with those of the records that this one lists."""
-    choices = []
-    for name, value in record.items() if isinstance(record, dict) else ():
-        if isinstance(value, str) or chat_text(value):
-            choices.append(repr(name))
-        elif isinstance(value, list) and value:
-            choices += [f"{inner} within {name!r}" for inner in text_fields(value[0])]
-    return choices
+        return None
+    if all(isinstance(line, str) for line in value):
+        return "\n".join(line.removesuffix("\n") for line in value)
+    # Telegram exports a message with a link as strings and spans: {"type": "link", "text": ...}.
+    if all(isinstance(part, str) or (isinstance(part, dict) and "type" in part) for part in value):
+        return chat_text(value) or "".join(map(text_of_part, value))
+    return chat_text(value)
 
 
 def chat_text(turns: object) -> str | None:
     """A chat as "role: content", with an empty line between turns. None if it is no chat."""
-    if not isinstance(turns, list):
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        return None
+    if turns and not any("content" in turn or "value" in turn for turn in turns):
         return None
     paragraphs = []
     for turn in turns:
-        if not isinstance(turn, dict):
-            return None
         role = turn.get("role") or turn.get("from")
         content = turn.get("content") or turn.get("value") or ""
         if isinstance(content, list):
-            content = "\n".join(part for part in map(text_of_part, content) if part)
-        # Only a call of a tool may come without content: else it is under a name we do not know.
-        has_content = "content" in turn or "value" in turn or "tool_calls" in turn
-        if not (isinstance(role, str) and isinstance(content, str) and has_content):
+            content = "\n".join(filter(None, map(text_of_part, content)))
+        if not isinstance(role, str) or not isinstance(content, str):
             return None
         if content:
             paragraphs.append(f"{SHAREGPT_ROLES.get(role, role)}: {content}")
@@ -132,18 +97,41 @@ def chat_text(turns: object) -> str | None:
 
 
 def text_of_part(part: object) -> str:
-    """A turn's content may be a list of parts, of which images and sounds have no text."""
+    """Images and sounds have none."""
     text = part.get("text") if isinstance(part, dict) else part
     return text if isinstance(text, str) else ""
 
 
-def bounded_lines(file: TextIO) -> Iterator[str]:
-    """A file's lines. One that is too long for a record comes in pieces, the first too long."""
-    return iter(lambda: file.readline(MAX_RECORD + 1), "")
+def is_same_name(name: str, *others: str) -> bool:
+    return any(name.strip().casefold() == other.strip().casefold() for other in others)
 
 
-def too_long(where: str) -> UserError:
-    return UserError(
-        f"{where} is over {MAX_RECORD:,} characters, the limit for one record. "
-        "Split it, or save its text as a .txt file, which may have any length."
+def find_name(names: Iterable[str], field: str, where: str) -> str | None:
+    """The name that is spelt as the field is, or else the one that differs only in case."""
+    matches = [name for name in names if name == field]
+    matches = matches or [name for name in names if is_same_name(name, field)]
+    if len(matches) > 1:
+        raise UserError(
+            f"{where} has several fields that --text_field={field} could mean: "
+            f"{listed(matches)}. Spell one exactly, or rename it."
+        )
+    return matches[0] if matches else None
+
+
+def text_fields(record: object) -> list[str]:
+    """The choices for --text_field."""
+    items = record.items() if isinstance(record, dict) else ()
+    return [name for name, value in items if as_text(value)]
+
+
+def no_field(path: Path, field: str, fields: Iterable[str]) -> NoText:
+    return NoText(
+        f"{path} has no text under {field!r}. Name one of its fields with --text_field: "
+        f"{listed(fields) or 'none holds text'}. If it is plain text, rename it to .txt."
     )
+
+
+def listed(names: Iterable[str], most: int = 20) -> str:
+    quoted = [repr(name[:60]) for name in names]
+    rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest

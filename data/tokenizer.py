@@ -133,18 +133,13 @@ def byte_tokenizer() -> Tokenizer:
     return with_eot("byte", [bytes([i]) for i in range(256)])
 
 
-def char_tokenizer(chunks: Iterable[tuple[int, str]]) -> Tokenizer:
-    """The sorted characters of (document, text) chunks, as in nanoGPT."""
-    occurs = np.zeros(N_CODE_POINTS, bool)
-    n_documents = 0
-    previous = None
-    for document, text in chunks:
-        occurs[code_points(text)] = True
-        if document != previous:
-            n_documents += 1
-        previous = document
-    tokens = [chr(code).encode() for code in np.flatnonzero(occurs)]
-    return with_eot("char", tokens) if n_documents > 1 else Tokenizer("char", tokens)
+def char_tokenizer(texts: Iterable[str], has_eot: bool) -> Tokenizer:
+    """The sorted characters of the texts, as in nanoGPT."""
+    chars: set[str] = set()
+    for text in texts:
+        chars.update(text)
+    tokens = [char.encode() for char in sorted(chars)]
+    return with_eot("char", tokens) if has_eot else Tokenizer("char", tokens)
 
 
 def bpe_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:

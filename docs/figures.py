@@ -80,7 +80,7 @@ def singular_values(cfg: Settings) -> Figure:
 
 def last_update(cfg: Settings) -> tuple[torch.Tensor, torch.Tensor]:
     """The gradient and the change of one hidden matrix, at the last step of a bare loop."""
-    data = load_dataset(cfg.dataset, cfg.tokenizer)
+    data = load_dataset(cfg.dataset, cfg.tokenizer, val_split=cfg.val_split)
     model = build_model(cfg, data.tokenizer.vocab_size)
     optimizer, W = build_optimizer(model, cfg), model.get_parameter("blocks.0.mlp.up")
     for step in range(1, cfg.max_iters + 1):

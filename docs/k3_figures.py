@@ -46,7 +46,7 @@ class FigureSettings:
 
 def trained(cfg: FigureSettings) -> tuple[k3.Model, Tensor]:
     """A model, and a new batch whose gradients it holds."""
-    data = load_dataset(cfg.dataset, "byte")
+    data = load_dataset(cfg.dataset, "byte", val_split="end")
     torch.manual_seed(1337)
     model = k3.Model(CONFIG)
     optimizer = create_optimizer(model, learning_rate=0.01, weight_decay=0.03, momentum=0.85)

@@ -99,3 +99,13 @@ def script(name, *arguments, cwd=None, env=None):
         cwd=cwd, env={**os.environ, "OMP_NUM_THREADS": "1", **(env or {})},
         capture_output=True, encoding="utf-8", timeout=300,
     )  # fmt: skip
+
+
+def arms_of(arguments):
+    """Those that compare.py would make of this command line."""
+    import compare
+    from nanokimi import settings
+    from nanokimi.comparison.command import parse
+
+    options, rest = parse(arguments, "")
+    return compare.swept_arms(options, *settings.split_arguments(rest))

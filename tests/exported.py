@@ -60,8 +60,8 @@ def gpt2():
 
 
 TOKENIZERS = {
-    "char": lambda: tokenizers.char_tokenizer([(0, "".join(WORDS))]),
-    "char, two documents": lambda: tokenizers.char_tokenizer(enumerate(WORDS)),
+    "char": lambda: tokenizers.char_tokenizer(WORDS, has_eot=False),
+    "char, two documents": lambda: tokenizers.char_tokenizer(WORDS, has_eot=True),
     "byte": tokenizers.byte_tokenizer,
     "bpe": lambda: tokenizers.bpe_tokenizer(TEXTS[::2], 700),
     "gpt2": gpt2,

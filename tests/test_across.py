@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from conftest import arms_of
 from markdown_it import MarkdownIt
 from test_compare import contents, kept, run  # noqa: F401
 
@@ -276,7 +277,7 @@ def test_sizes_come_from_the_presets_and_not_from_the_default_config(across, cal
     assert not calls
 
     Path("small.py").write_text("size = 1")
-    _, (arm,) = compare.read_command(["--variants=small.py", "--n_layer=7"])
+    (arm,) = arms_of(["--variants=small.py", "--n_layer=7"])
     assert arm.cfg.max_iters == SIZES[1].max_iters
     assert "override the size's n_layer" in capsys.readouterr().err
 

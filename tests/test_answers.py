@@ -4,7 +4,6 @@ import json
 import math
 import random
 from collections import Counter, defaultdict
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -85,7 +84,7 @@ def test_it_is_the_same_under_any_tokenizer_and_says_when_it_counts_a_part(tmp_p
 
 
 def test_a_run_logs_prints_and_draws_it(tiny, text, capsys):
-    cfg = tiny(quiet=False)
+    cfg = tiny(quiet=False, val_split="end")
     last = train(cfg)
     content = text.read_bytes()
     cut = len(content) * 9 // 10
@@ -176,43 +175,31 @@ def test_a_book_that_is_there_twice_is_named(second_seed, is_named, tiny, tmp_pa
     (tmp_path / "books").mkdir()
     (tmp_path / "books" / "a.txt").write_text(words(2000))
     (tmp_path / "books" / "b.txt").write_text(words(2000, second_seed))
-    train(tiny(dataset=str(tmp_path / "books"), max_iters=1))
+    train(tiny(dataset=str(tmp_path / "books"), max_iters=1, val_split="end"))
     assert ("also in the training text" in capsys.readouterr().err) == is_named
 
 
-def test_a_run_that_learns_its_text_by_heart_says_so(tiny, tmp_path, capsys):
-    (tmp_path / "page.txt").write_text(words(45))
+@pytest.mark.parametrize("eval_interval, is_named", [(0, True), (20, False)])
+def test_overfitting_is_named_unless_an_earlier_step_was_kept(
+    eval_interval, is_named, tiny, text, capsys
+):
+    text.write_text(words(45))
     shape = dict(n_embd=32, n_layer=1, block_size=32, batch_size=8, max_iters=120)
-    cfg = tiny(dataset=str(tmp_path / "page.txt"), quiet=False, eval_interval=20, **shape)
-    cfg.sample_tokens = 100
-    train(cfg)
-    told = capsys.readouterr().err
-    best = nanokimi.load(cfg.out_dir, "best")
-    step = min(best.metrics, key=lambda line: line.get("val_loss", math.inf))["step"]
-    assert step < 120 and f"at step {step}" in told and told.count("overfit") == 1
-    assert f"loaded {Path(cfg.out_dir, 'checkpoints', f'step-{step:06}')}" in told
-    assert "overfit" not in capsys.readouterr().err
-
-    assert repr(nanokimi.load(cfg.out_dir)).endswith("at step 120>")
-    assert "--checkpoint=best" in capsys.readouterr().err
-
-    cfg.eval_interval = 0  # now no evaluation has seen the loss rise
-    cfg.overwrite = True
-    train(cfg)
-    assert "overfit" in capsys.readouterr().err
+    train(tiny(quiet=False, eval_interval=eval_interval, **shape))
+    assert ("overfit" in capsys.readouterr().err) == is_named
 
 
 @pytest.mark.parametrize("seed, is_named", [(0, True), (1, False)])
 def test_a_closing_sample_that_is_copied_is_named(seed, is_named, tiny, text, monkeypatch, capsys):
     text.write_text(words(500))
-    monkeypatch.setattr("train.sample", lambda _: [words(50, seed)])
+    monkeypatch.setattr("sample.sample", lambda _: [words(50, seed)])
     train(tiny(quiet=False, sample_tokens=9, max_iters=1))
     assert ("copied from the training text" in capsys.readouterr().err) == is_named
 
 
-def test_a_loss_that_rises_on_both_texts_is_not_called_overfitting(capsys):
+def test_a_loss_that_rises_on_both_texts_is_not_called_overfitting():
     lines = [dict(step=1, loss=2.0, val_loss=2.0), dict(step=2, loss=2.5, val_loss=2.5)]
-    assert not diagnosis.check_overfit(lines) and not capsys.readouterr().err
+    assert not diagnosis.has_overfit(lines)
 
 
 # ---- Token healing ----

@@ -59,7 +59,7 @@ def test_a_run_keeps_the_files_that_made_it(text, tmp_path):
 
 
 def test_the_copy_of_a_plug_in_built_on_kimi_uses_the_runs_own_model_py(tiny, tmp_path):
-    (tmp_path / "thin.py").write_text("from nanokimi import Kimi, ModelConfig")
+    (tmp_path / "thin.py").write_text("from nanokimi import Kimi as Model, ModelConfig")
     cfg = tiny(model=str(tmp_path / "thin.py"))
     train(cfg)
     model = nanokimi.load(cfg.out_dir, model=Path(cfg.out_dir, "code", "thin.py")).model

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TINY, flags
+from conftest import ROOT, TINY, arms_of, flags
 from markdown_it import MarkdownIt
 
 import compare
@@ -442,7 +442,7 @@ def test_what_has_no_effect_gets_a_note(run, calls, capsys, words, message):
 
 
 def test_sweeps_of_one_setting_add_up(run):
-    _, arms = compare.read_command(["base.py", "--sweep=beta1=0.1,0.1", "--sweep=muon:beta1=0.2"])
+    arms = arms_of(["base.py", "--sweep=beta1=0.1,0.1", "--sweep=muon:beta1=0.2"])
     assert [arm.sweeps for arm in arms] == [{"beta1": [0.1]}, {"beta1": [0.1, 0.2]}]
 
 
@@ -474,7 +474,7 @@ def test_a_setting_goes_to_the_models_that_have_it(run, capsys):
     Path("wide.py").write_text("width = 12")
     Path("plain.py").write_text("")
     words = "--models=k2,bigram.py --variants=plain.py,wide.py --n_experts=2 --sweep=width=4,6"
-    _, arms = compare.read_command(["base.py", *words.split()])
+    arms = arms_of(["base.py", *words.split()])
     assert [arm.name for arm in arms] == ["k2 plain", "bigram plain", "bigram wide"]
     assert [arms[0].cfg.n_experts, arms[1].cfg.width, arms[2].cfg.width] == [2, 8, 12]
     assert [list(arm.sweeps) for arm in arms] == [[], ["width"], ["width"]]
@@ -489,7 +489,7 @@ def test_a_setting_that_no_model_has_is_refused(run, word):
     Path("a.py").write_text("n_experts = 2\ngrad_clip = 2")
     Path("b.py").write_text("")
     with pytest.raises(UserError, match="n_experts"):
-        compare.read_command(["base.py", "--models=gpt2,bigram.py", word])
+        arms_of(["base.py", "--models=gpt2,bigram.py", word])
 
 
 @pytest.mark.parametrize("flag", ["--models=k2,bigram.py", "--optimizers=muon,mine.py"])
@@ -575,7 +575,7 @@ def test_overfitting_and_leaked_text_are_told_once_even_from_stored_runs(
     monkeypatch.setattr(compare, "train", with_curve)
     text.write_text(2 * text.read_text())
     for _ in range(2):
-        run()
+        run("--val_split=end")
         said = " ".join("".join(capsys.readouterr()).split())
         assert said.count(" overfit:") == 1 and "Warning: muon overfit" in said
         assert said.count("is also in the training text") == 1
@@ -584,7 +584,7 @@ def test_overfitting_and_leaked_text_are_told_once_even_from_stored_runs(
 def test_a_model_says_which_settings_are_not_worth_sweeping(run):
     def swept(*sweeps):
         words = ["--models=k2,k3", "--nope", "--quantile_balancing"]
-        _, arms = compare.read_command(["base.py", *words, *(f"--sweep={s}" for s in sweeps)])
+        arms = arms_of(["base.py", *words, *(f"--sweep={s}" for s in sweeps)])
         return [list(arm.sweeps) for arm in arms]
 
     assert swept("rope_theta=10") == [["rope_theta"], []]
@@ -658,7 +658,7 @@ def test_variants_with_different_tokenizers_are_compared_in_bits_per_byte(run, c
         ("--sweep=seed=1,2", "any setting but"),
         ("--sweep=soap:beta1=0.5", "the arms are adamw, muon"),
         ("--sweep=n_head=2,3", "does not split"),
-        ("--variants=base.py,seed.py", "share their dataset and seed"),
+        ("--variants=base.py,seed.py", "must share.*differ in"),
         ("--seeds=0", "1 or more"),
         ("--seeds=1000000000", "at most 100"),
         ("--trials=1000000000", "at most 100"),
@@ -757,7 +757,7 @@ def test_the_shipped_comparisons_load(name):
 
 
 def test_the_shipped_comparison_of_models_matches_their_active_parameters():
-    _, arms = compare.read_command([str(ROOT / "config/compare_models.py"), "--models=gpt2,k2"])
+    arms = arms_of([str(ROOT / "config/compare_models.py"), "--models=gpt2,k2"])
     gpt2, k2 = (models.count_parameters(train.build_model(a.cfg, 65), a.cfg) for a in arms)
     assert k2[1] == pytest.approx(gpt2[1], rel=0.03)
     manual = (ROOT / "docs/results.md").read_text(encoding="utf-8")

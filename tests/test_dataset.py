@@ -1,20 +1,16 @@
-"""Splitting, the cache, and nanoGPT's folders."""
+"""Tokens under nanoGPT's split, the cache, and nanoGPT's folders."""
 
-import bz2
 import errno
-import gzip
-import hashlib
 import json
 import os
 import pickle
 import random
-import shutil
 import subprocess
 import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -22,16 +18,17 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from data import Dataset, Tokenizer, all_tokens, dataset_for, load_dataset, training_bytes
+import data as package
+from data import Tokenizer, all_tokens, dataset_for
 from data import dataset as module
-from data.cache import cached
-from data.sources import Corpus
+from data.documents import Corpus
+from data.text import load_text
 from data.tokenizer import byte_tokenizer
 from nanokimi.errors import UserError
-from nanokimi.util.once import one_command
 
-WORDS = ["the", "cat", "sat", "naïve", "天地", "🙂", "42", "<|endoftext|>", "\n", "  ", "it's,"]
+WORDS = ["the", "cat", "sat", "naïve", "天地", "🙂", "42", "<|endoftext|>!", "\n", "  ", "it's,"]
 TEXT = " ".join(random.Random(0).choices(WORDS, k=20_000))  # more than one chunk
+load_dataset = partial(package.load_dataset, val_split="end")
 every_tokenizer = pytest.mark.parametrize("name", ["char", "byte", "bpe"])
 
 
@@ -76,7 +73,7 @@ def test_the_last_tenth_of_the_characters_validates(write, capsys, name):
 
 
 def test_a_large_corpus_has_a_bounded_validation_split(write, monkeypatch):
-    monkeypatch.setattr(module, "MAX_VAL", 100)
+    monkeypatch.setattr("data.split.MAX_VAL", 100)
     data = load_dataset(write(TEXT), "char")
     assert (len(data.train), len(data.val)) == (len(TEXT) - 100, 100)
 
@@ -119,22 +116,25 @@ def test_the_fingerprint_is_frozen(write):
 
 def test_a_ready_tokenizer_is_used_as_it_is(write):
     tokenizer = load_dataset(write("abcdefghij"), "char").tokenizer
-    data = load_dataset(write(json_lines("jjjjj", "ccccc"), "b.jsonl"), tokenizer)
+    data = load_dataset(
+        write(json_lines("jjjjj", "ccccc"), "b.jsonl"), tokenizer, documents="whole"
+    )
     assert data.tokenizer == tokenizer and data.train.tolist() == [9] * 5 + [2] * 4
     with pytest.raises(UserError, match="'z'"):
         load_dataset(write("abcz"), tokenizer)
 
 
-def test_bpe_never_sees_the_validation_split(write, capsys):
+def test_bpe_never_sees_the_validation_split(write):
     tokenizer = load_dataset(write(" ab" * 900 + " yz" * 100), "bpe", vocab_size=500).tokenizer
     assert [len(tokenizer.encode(word)) for word in (" ab", " yz")] == [1, 3]
-    assert "enough for 259 tokens, not --vocab_size=500" in capsys.readouterr().err
 
 
 def test_bpe_learns_from_a_bounded_sample_of_the_whole_training_split(write, monkeypatch):
     monkeypatch.setattr(module, "BPE_SAMPLE", 3000)
     texts = [f"{i:04} " + "天" * 20 for i in range(1000)]
-    sample = list(module.training_sample(Corpus(write(json_lines(*texts), "a.jsonl"))))
+    sample = module.training_sample(
+        load_text(write(json_lines(*texts), "a.jsonl"), "auto", "text", "auto", "end")
+    )
     assert 2500 < len("".join(sample).encode()) <= 3000
     assert sample[0] < "0050" and "0850" < sample[-1] < "0900"
 
@@ -178,7 +178,7 @@ def test_any_locale_reads_the_same_and_nothing_heavy_is_imported(write, tmp_path
     write(TEXT, "folder/é.txt")
     write("second", "folder/天.txt")
     code = (
-        "import sys, data; print(data.load_dataset(sys.argv[1]).fingerprint);"
+        "import sys, data; print(data.load_dataset(sys.argv[1], val_split='end').fingerprint);"
         "assert not {'torch', 'tiktoken', 'rustbpe'} & set(sys.modules)"
     )
     done = python(
@@ -188,13 +188,25 @@ def test_any_locale_reads_the_same_and_nothing_heavy_is_imported(write, tmp_path
     assert done.stdout.strip() == load_dataset(str(tmp_path / "folder")).fingerprint
 
 
-def test_memory_does_not_grow_with_the_file(write):
-    path = write("a line that never ends " * 1_000_000)
-    tracemalloc.start()
-    load_dataset(path)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < os.path.getsize(path) / 4
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
+def test_memory_does_not_grow_with_the_file(write, monkeypatch, name):
+    monkeypatch.setattr("data.split.MOST_CANDIDATES", 50_000)
+    monkeypatch.setattr("data.split.MOST_SHUFFLED", 100_000)
+    monkeypatch.setattr("data.split.MAX_VAL", 20_000)
+    monkeypatch.setattr("nanokimi.util.text.BLOCK", 10_000)
+
+    def peak(n_records):
+        texts = [f"{random.Random(i).random()} " * 100 for i in range(n_records)]
+        content = json_lines(*texts) if name == "a.jsonl" else "\n".join(["text", *texts])
+        path = write(content, name)
+        tracemalloc.start()
+        package.load_dataset(path)
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    peak(10)  # chardet loads its models
+    assert peak(3000) < 1.5 * peak(1000)
 
 
 @every_tokenizer
@@ -267,16 +279,16 @@ def test_a_killed_preparation_is_started_again(write, cache):
         import os, sys, data
         encode = data.Tokenizer._encode_piece
         data.Tokenizer._encode_piece = lambda t, s: encode(t, s) if len(s) > 60000 else os._exit(9)
-        data.load_dataset(sys.argv[1])"""
+        data.load_dataset(sys.argv[1], val_split="end")"""
     assert python(code, write(TEXT)).returncode == 9
     assert next(cache.rglob("train.bin")).stat().st_size > 0
     assert text_of(load_dataset(write(TEXT))) == TEXT
 
 
 def test_concurrent_preparations_share_one_result(write, monkeypatch):
-    path, write_tokens = write(TEXT), module.write_tokens
-    slow = Mock(side_effect=lambda *args: time.sleep(0.1) or write_tokens(*args))
-    monkeypatch.setattr(module, "write_tokens", slow)
+    path, write_text = write(TEXT), package.text.write_text
+    slow = Mock(side_effect=lambda *args: time.sleep(0.1) or write_text(*args))
+    monkeypatch.setattr(package.text, "write_text", slow)
     with ThreadPoolExecutor(3) as pool:
         assert [text_of(data) for data in pool.map(load_dataset, [path] * 3)] == [TEXT] * 3
     assert slow.call_count == 1
@@ -315,7 +327,9 @@ def test_a_nanogpt_folder_takes_only_its_own_vocabulary(nanogpt, write):
 def test_a_nanogpt_folder_without_meta_is_gpt2(nanogpt, monkeypatch):
     char, gpt2 = load_dataset(str(nanogpt)).tokenizer, Tokenizer("gpt2", [b"x"] * 50257)
     (nanogpt / "meta.pkl").unlink()
-    monkeypatch.setattr(module, "load_gpt2", Mock(side_effect=[gpt2]))  # a ready one needs no other
+    monkeypatch.setattr(
+        "data.nanogpt.load_gpt2", Mock(side_effect=[gpt2])
+    )  # a ready one needs no other
     for tokenizer in ("byte", gpt2):
         assert load_dataset(str(nanogpt), tokenizer).tokenizer is gpt2
     with pytest.raises(UserError, match="another vocabulary"):
@@ -359,6 +373,7 @@ def test_a_damaged_nanogpt_folder_is_named(nanogpt, name, content, message):
 
 def settings(dataset, **changes):
     defaults = dict(tokenizer="byte", vocab_size=1024, encoding="auto", text_field="text")
+    defaults |= dict(documents="auto", val_split="spread")
     return SimpleNamespace(dataset=str(dataset), **defaults | changes)
 
 
@@ -368,61 +383,25 @@ def test_files_and_documents_are_counted_and_the_cache_remembers(write, tmp_path
     write("\0" * 99, "folder/c.png")
     for _ in range(2):
         data = load_dataset(str(tmp_path / "folder"))
-        assert (data.n_files, data.n_documents) == (2, 3)
+        assert (data.text.n_files, data.text.n_documents) == (2, 3)
         monkeypatch.setattr(Corpus, "read", Mock(side_effect=AssertionError("read again")))
-    assert Dataset(data.train, data.val, data.tokenizer, data.fingerprint).n_documents == 0
 
 
-def test_training_bytes_counts_the_training_split_quietly_up_to_a_limit(write, nanogpt, capsys):
-    path = write("id,body\n" + TEXT, "a.csv")  # which loading gives a note
-    counted = training_bytes(path)
-    assert capsys.readouterr().err == ""
-    assert counted == len(load_dataset(path, "byte").train)
-    assert training_bytes(path, limit=counted + 1) == counted
-    assert training_bytes(path, limit=counted - 1) == counted - 1
-    unread_end = write(json_lines(TEXT) + "not JSON", "a.jsonl")
-    assert training_bytes(unread_end, limit=1000) == 1000
-    assert training_bytes(str(nanogpt)) is None
+def test_all_tokens_is_the_whole_text_unsplit_and_in_order(write, nanogpt):
+    def tokens(path, tokenizer):
+        return all_tokens(path, tokenizer, "auto", "text", "auto").val.tolist()
 
-
-def test_all_tokens_is_the_whole_text_unsplit(write, nanogpt, monkeypatch):
-    monkeypatch.setattr(module, "MAX_VAL", 100)
     byte = byte_tokenizer()
-    tokens = all_tokens(write(json_lines("ab", "", "c"), "a.jsonl"), byte)
-    assert isinstance(tokens, np.memmap) and tokens.tolist() == [97, 98, byte.eot, 99]
-    assert all_tokens(write("x"), byte).tolist() == [120]
+    assert tokens(write(json_lines("c", "", "ab"), "a.jsonl"), byte) == [99, byte.eot, 97, 98]
     bpe = load_dataset(write(TEXT), "bpe", 300).tokenizer
-    assert all_tokens(write(TEXT), bpe).tolist() == bpe.encode(TEXT)
+    assert tokens(write(TEXT), bpe) == bpe.encode(TEXT)
     char = load_dataset(str(nanogpt)).tokenizer
-    assert char.decode(all_tokens(str(nanogpt), char)) == TEXT
+    assert char.decode(tokens(str(nanogpt), char)) == TEXT
     with pytest.raises(UserError, match="a.txt is empty"):
-        all_tokens(write(""), byte)
+        tokens(write(""), byte)
 
 
-@pytest.mark.parametrize(
-    ("tokens", "name", "value"),
-    [
-        (False, "text_field", "body"),
-        (False, "encoding", "cp1252"),
-        (False, "vocab_size", 500),
-        (True, "text_field", "body"),
-        (True, "encoding", "cp1252"),
-        (True, "vocab_size", 500),
-        (True, "tokenizer", "gpt2"),
-    ],
-)
-def test_a_setting_with_no_effect_gets_one_line(write, nanogpt, capsys, tokens, name, value):
-    dataset, tokenizer = (nanogpt, "bpe") if tokens else (write("café au lait"), "byte")
-    dataset_for(settings(dataset, tokenizer=tokenizer))
-    assert capsys.readouterr().err == ""
-    with one_command():
-        for _ in range(2):
-            dataset_for(settings(dataset, **{"tokenizer": tokenizer, name: value}))
-    [line] = capsys.readouterr().err.splitlines()
-    assert f"--{name}={value} has no effect" in line
-
-
-@pytest.mark.parametrize("name", ["text_field", "encoding", "tokenizer"])
+@pytest.mark.parametrize("name", ["text_field", "encoding", "tokenizer", "documents", "val_split"])
 def test_an_empty_setting_is_refused(write, name):
     with pytest.raises(UserError, match=f"--{name}"):
         dataset_for(settings(write(TEXT), **{name: ""}))
@@ -437,7 +416,7 @@ def test_a_dataset_does_not_grow_by_what_nanokimi_writes_in_it(tiny, text, monke
     Path("code").mkdir()
     Path("code/mine.py").write_text("print('not the copy that a run keeps')")
     before = load_dataset(".")
-    assert before.n_files == 2
+    assert before.text.n_files == 2
     train(tiny(dataset=".", out_dir=out_dir, max_iters=2, inspect_interval=1))
     export(ExportSettings(out_dir=out_dir, to="exported"))
     Path("compared").mkdir()
@@ -445,124 +424,5 @@ def test_a_dataset_does_not_grow_by_what_nanokimi_writes_in_it(tiny, text, monke
     Path("compared/report.md").write_text("# Comparison")
     assert load_dataset(".").fingerprint == before.fingerprint
     Path("project").mkdir()
-    Path("project/config.json").write_text("[" * 100_000)  # someone else's
-    assert load_dataset(".").n_files == 3
-
-
-def fingerprint_of_bytes(*documents: str) -> str:
-    """By the rules of docs/data.md, for ASCII text whose last document holds the split."""
-    ids = np.array([*"\x7f".join(documents).encode()], "<u2")
-    ids[ids == 0x7F] = 256
-    length = len("".join(documents))
-    cut = len(ids) - (length - length * 9 // 10)
-    halves = [hashlib.sha256(half.tobytes()).hexdigest() for half in (ids[:cut], ids[cut:])]
-    return hashlib.sha256("".join(halves).encode()).hexdigest()
-
-
-EXPORT = '{\n "architectures": [], "model_type": "deepseek_v3", "num_nextn_predict_layers": 0}'
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "was_read"),
-    [
-        ("a.csv", b"id,text\n1,one\n2,two\n", True),
-        ("a.csv", b'id,text\n1,"never closed\n', True),
-        ("a.json", b'["one", "two"]', True),
-        ("a.bin", b"text under another name", True),
-        ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", True),
-        ("config.json", EXPORT.encode(), True),
-        ("a.txt.gz", gzip.compress(str(list(range(999))).encode(), mtime=0), False),
-    ],
-    ids=["table", "damaged table", "strings", "shard", "pointer", "export", "compressed"],
-)
-def test_a_released_run_resumes_on_the_tokens_it_trained_on(
-    write, tmp_path, name, content, was_read
-):
-    last = "the last file " * 9
-    write(last, "folder/z.txt")
-    (tmp_path / "folder" / name).write_bytes(content)
-    run = Path(__file__).parent / "format1"
-    shutil.copytree(run, tmp_path / "folder/out")  # which came after the text was read
-    (tmp_path / "folder/out/expected.json").unlink()  # no run writes that
-    trained_on = fingerprint_of_bytes(*[content.decode(), last] if was_read else [last])
-    cfg, vocabulary = settings(tmp_path / "folder"), byte_tokenizer().to_dict()
-
-    def fingerprint(**resuming):
-        try:
-            return dataset_for(cfg, vocabulary | resuming).fingerprint
-        except UserError as error:
-            return str(error)
-
-    today = fingerprint()
-    assert today != trained_on
-    assert fingerprint(fingerprint=trained_on) == trained_on
-    assert fingerprint(fingerprint="of some other text") == today
-
-
-FIRST_STREAM = "the first stream " * 9
-MISREAD = {  # by the second release: the file, its layout in the cache's key, and the documents
-    "a.csv": (
-        b"Text,by me\n\nid,text\n1111111111,a\n",
-        "Header(separator=',', row=0, names=['Text', 'by me'], column=0), version 2",
-        ["id", "1111111111"],
-    ),
-    "a.txt.bz2": (bz2.compress(FIRST_STREAM.encode()) + b"damage", False, [FIRST_STREAM]),
-}
-
-
-@pytest.mark.parametrize("name", MISREAD)
-def test_misread_tokens_serve_only_the_run_that_trained_on_them(tmp_path, cache, capsys, name):
-    content, layout, documents = MISREAD[name]
-    path = tmp_path / name
-    path.write_bytes(content)
-    byte = byte_tokenizer()
-    trained_on = fingerprint_of_bytes(*documents)
-
-    def write_tokens(folder):
-        ids = np.array([*"\x7f".join(documents).encode()], "<u2")
-        ids[ids == 0x7F] = byte.eot
-        n_val = len("".join(documents)) - len("".join(documents)) * 9 // 10
-        ids[:-n_val].tofile(folder / "train.bin")
-        ids[-n_val:].tofile(folder / "val.bin")
-
-    def fingerprint(**resuming):
-        with suppress(UserError):
-            return dataset_for(settings(path), byte.to_dict() | resuming).fingerprint
-
-    assert fingerprint(fingerprint=trained_on) != trained_on
-    assert "no longer in the cache" in capsys.readouterr().err
-    identity = ["text", [hashlib.sha256(content).hexdigest(), "utf-8", layout]]
-    cached("tokens", (2, identity, byte.to_dict()), write_tokens)
-    assert fingerprint(fingerprint=trained_on) == trained_on
-    assert "as an earlier nanokimi did" in capsys.readouterr().err
-    assert fingerprint() != trained_on
-    path.write_bytes(content + b"2,edited\n")
-    assert fingerprint(fingerprint=trained_on) != trained_on
-
-
-def test_tokens_that_the_release_prepared_are_still_found(write, monkeypatch):
-    paths = [
-        Path(write(TEXT, "folder/a.txt", "utf-16")),
-        Path(write(json_lines("é"), "folder/b.jsonl")),
-    ]
-    released = module.ReleasedCorpus("folder", paths, "auto", "text")
-    write_tokens = module.write_tokens
-
-    def write_without_count(folder, *args):
-        write_tokens(folder, *args)
-        (folder / "n_documents.txt").unlink()
-
-    monkeypatch.setattr(module, "write_tokens", write_without_count)
-    expected = module.tokenize(released, byte_tokenizer()).fingerprint
-    monkeypatch.setattr(Corpus, "read", Mock(side_effect=AssertionError("prepared again")))
-    data = load_dataset(str(paths[0].parent))
-    assert (data.fingerprint, data.n_documents) == (expected, 2)
-
-
-def test_the_released_helpers_still_work(write):
-    from data.sources import detect_encoding, is_json_lines, open_text, read_records
-
-    path = Path(write(json_lines("one", "two"), "a.jsonl", "utf-16"))
-    assert detect_encoding(path, "utf-8") == "utf-16" and is_json_lines(path, "utf-16")
-    with open_text(path, "utf-16") as file:
-        assert list(read_records(file, "text")) == ["one", "two"]
+    Path("project/config.json").write_text('{"text": "someone else wrote this"}')
+    assert load_dataset(".").text.n_files == 3

@@ -339,12 +339,6 @@ def test_a_replaced_method_gets_one_shape_at_a_time_and_the_same_result(method, 
     torch.testing.assert_close(params, twins, rtol=0, atol=0)
 
 
-def test_muon_directions_moves_the_callers_momenta():
-    momentum = torch.ones(2, 2)
-    (direction,) = optimizer_py.muon_directions([5 * momentum], [momentum], 0.75, True)
-    assert momentum.eq(2).all() and direction.eq(2.75).all()
-
-
 SCHEDULERS = [
     lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9),
     lambda optimizer: torch.optim.lr_scheduler.CyclicLR(optimizer, 0.01, 0.1, step_size_up=3),

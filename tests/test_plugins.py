@@ -265,14 +265,16 @@ def test_loss_scaling_steps_both_parts_or_neither(tiny, overflow):
     cfg = tiny(optimizer="normuon", dtype="float16")
     world = scale.join(cfg)
     model = world.place(train.build_model(cfg, 20))
-    optimizer = world.adapt(train.build_optimizer(model, cfg))
+    optimizer = world.place_optimizer(train.build_optimizer(model, cfg))
     before = [p.clone() for p in model.parameters()]
-    world.backward(sum(p.sum() for p in model.parameters()))
+    world.scaler.scale(sum(p.sum() for p in model.parameters())).backward()
     assert model.norm.weight.grad[0] == 2**16
     model.norm.weight.grad[0] *= torch.inf if overflow else 1
-    norm = world.clip_grad_norm(model, 0)
+    world.scaler.unscale_(optimizer)
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), torch.inf)
     assert overflow or norm**2 == pytest.approx(sum(p.numel() for p in before), rel=1e-4)
-    optimizer.step()
+    world.scaler.step(optimizer)
+    world.scaler.update()
     optimizer.zero_grad()
     assert {p.equal(old) for p, old in zip(model.parameters(), before)} == {overflow}
     assert all(p.grad is None for p in model.parameters())
@@ -363,13 +365,12 @@ def test_a_plugin_in_utf16_imports_the_module_beside_it(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["normuon", "cautious_muon"])
-@pytest.mark.parametrize("setting", [{}, {"ns_dtype": "bfloat16"}])  # an older train.py has none
-def test_ns_dtype_reaches_the_plugins_that_are_built_on_muon(name, setting):
+def test_ns_dtype_reaches_the_plugins_that_are_built_on_muon(name):
     muon = dict(momentum=0.9, nesterov=True, ns_steps=5, ns_coefficients="jordan")
     own = dict(optimizer=name, optimizer_args={}, learning_rate=LR, weight_decay=DECAY)
-    cfg = SimpleNamespace(ns_backend="auto", **muon, **own, **setting)
+    cfg = SimpleNamespace(ns_backend="auto", **muon, **own, ns_dtype="bfloat16")
     optimizer = plugins.customize(Muon([torch.nn.Parameter(torch.ones(2, 2))]), cfg)
-    assert optimizer.param_groups[0]["ns_dtype"] == setting.get("ns_dtype", "auto")
+    assert optimizer.param_groups[0]["ns_dtype"] == "bfloat16"
     assert not plugins.ignores(name, "ns_dtype")
     assert plugins.ignores("lion", "ns_dtype")
 

@@ -152,10 +152,6 @@ def test_the_latest_and_the_best_are_kept(tiny, monkeypatch):
     assert sorted(checkpoint.steps(Path(cfg.out_dir))) == [2, 6]
     best = checkpoint.find(cfg.out_dir, "best")
     assert best.step == checkpoint.find(best.path).step == 2
-    sampled = []
-    monkeypatch.setattr(sample, "write_sample", lambda model, *_: sampled.append(model))
-    sample.sample(sample.SampleSettings(cfg.out_dir, checkpoint="best", device="cpu"))
-    torch.testing.assert_close(sampled[0].state_dict(), best.weights())
 
 
 def test_another_programs_folder_is_left_alone(tiny, tmp_path):

@@ -44,9 +44,8 @@ def test_odd_requests_give_text_and_the_seed_decides_it(run, capsys, tmp_path):
     assert text(prompt=f"FILE:{tmp_path / 'prompt.txt'}") == text(prompt="1 is\n")
     (tmp_path / "prompt.txt").write_text("1 is\n", encoding="utf-16")
     assert text(prompt=f"FILE:{tmp_path / 'prompt.txt'}") == text(prompt="1 is\n")
-    (tmp_path / "prompt.txt").write_text("café", encoding="cp1252")
-    with pytest.raises(UserError, match="prompt.txt is not valid"):
-        text(prompt=f"FILE:{tmp_path / 'prompt.txt'}")
+    with pytest.raises(UserError, match="missing.txt is no file"):
+        text(prompt=f"FILE:{tmp_path / 'missing.txt'}")
     assert text(use_cache=False) == text()
     assert text(num_samples=3).count("-----\n") == 2
     with pytest.raises(UserError, match="é"):
@@ -63,12 +62,12 @@ def test_without_a_prompt_a_model_of_many_documents_starts_one(tiny, tmp_path, c
     assert capsys.readouterr().out == "abc\n\n"
 
 
-def test_sampling_stops_at_the_end_of_a_document(text, monkeypatch, capsys):
+def test_sampling_stops_at_the_end_of_a_document(text, monkeypatch):
     tokenizer = load_dataset(str(text), "bpe", 270).tokenizer
     ids = [*tokenizer.encode("né"), tokenizer.eot, *tokenizer.encode("more")]
     monkeypatch.setattr(Kimi, "generate", lambda *_, use_cache=True: iter(ids))
-    sample.write_sample(Kimi(ModelConfig(vocab_size=270)), tokenizer, SampleSettings())
-    assert capsys.readouterr().out == "né\n"
+    pieces = sample.continuation(Kimi(ModelConfig(vocab_size=270)), tokenizer, SampleSettings())
+    assert "".join(pieces) == "né"
 
 
 @pytest.mark.parametrize(
@@ -85,8 +84,8 @@ def test_tokens_are_drawn_with_the_right_odds(temperature, top_k, top_p, odds):
 
 
 def test_interactive_continues_each_line_through_errors_and_ctrl_c(run, capsys, monkeypatch):
-    def stopped_at_seven(model, tokenizer, cfg, start):
-        yield from continuation(model, tokenizer, cfg, start)
+    def stopped_at_seven(model, tokenizer, cfg, *rest):
+        yield from continuation(model, tokenizer, cfg, *rest)
         if cfg.prompt == "7":
             raise KeyboardInterrupt
 

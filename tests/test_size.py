@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,8 +14,7 @@ from conftest import ROOT, command, weights_of
 import nanokimi
 from data import dataset_for
 from docs import fit_sizes
-from model import ModelConfig
-from nanokimi import scale, settings
+from nanokimi import scale
 from nanokimi.commands import minutes, start
 from nanokimi.errors import UserError
 from nanokimi.plugins import models
@@ -74,19 +73,6 @@ def test_an_older_config_keeps_its_own_variables(tmp_path):
     (tmp_path / "old.py").write_text("size = 96\nminutes = 3\nn_embd = size\nmax_iters = minutes\n")
     cfg = command(tmp_path / "old.py")
     assert (cfg.size, cfg.minutes, cfg.n_embd, cfg.max_iters) == (0, 0, 96, 3)
-
-
-def test_an_older_train_py_keeps_settings_of_its_own_by_these_names(tmp_path):
-    @dataclass(kw_only=True)
-    class Older(ModelConfig):
-        vocab_size: int = 9
-        size: int = 0
-        minutes: float = 0.0
-
-    (tmp_path / "old.py").write_text("size = 96\nn_embd = size\n")
-    cfg = settings.load(Older, [str(tmp_path / "old.py")], {"minutes": 2})
-    sizes.check_applied(cfg)
-    assert (cfg.size, cfg.minutes, cfg.n_embd, cfg.size) == (96, 2, 96, 0)
 
 
 def test_a_run_records_the_choice_names_a_size_that_fits_and_resumes(text, tmp_path, capsys):

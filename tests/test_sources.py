@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import py_compile
 import random
 import ssl
 import sysconfig
@@ -16,9 +17,9 @@ import certifi
 import numpy as np
 import pytest
 
-from data import records, sources
+from data import folders, formats, load_dataset
 from data.cache import cache_folder, download
-from data.sources import Corpus
+from data.documents import CHUNK, Corpus
 from nanokimi.errors import UserError
 from nanokimi.util.text import read_text
 
@@ -43,8 +44,14 @@ def write(path: Path, content: str | bytes) -> Path:
 
 
 def documents(dataset, **settings) -> list[str]:
-    chunks = Corpus(str(dataset), **settings).read("reading")
+    chunks = Corpus(str(dataset), **settings).read()
     return ["".join(text for _, text in group) for _, group in groupby(chunks, lambda c: c[0])]
+
+
+def skipped(dataset, **settings) -> dict[str, int]:
+    corpus = Corpus(str(dataset), **settings)
+    list(corpus.read())
+    return dict(+corpus.skipped)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
@@ -68,7 +75,7 @@ def test_any_unicode_file_reads_as_the_clean_one(tmp_path, script, encoding):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize("shift", range(4))
 def test_characters_and_line_ends_survive_the_edges_of_chunks(tmp_path, encoding, shift):
-    text = "a" * shift + "🙂\n" * sources.CHUNK
+    text = "a" * shift + "🙂\n" * CHUNK
     path = write(tmp_path / "a.txt", text.replace("\n", "\r\n").encode(encoding))
     assert documents(path) == [text]
 
@@ -76,9 +83,7 @@ def test_characters_and_line_ends_survive_the_edges_of_chunks(tmp_path, encoding
 @pytest.mark.parametrize(
     "text",
     [
-        "odd \0and even",
-        "even \0 and odd",
-        "\x1b[1mbold\x1b[0m\f\x1a",
+        "plain words " * 99 + "\0 \x1b[1mbold\x1b[0m\f\x1a",
         "BMW café",
         "OTTO: Hi",
         "BZh",
@@ -90,29 +95,44 @@ def test_a_control_character_or_a_formats_signature_is_still_text(tmp_path, text
     assert documents(write(tmp_path / "a.txt", text)) == [text]
 
 
-@pytest.mark.parametrize("padding", [0, 3 * sources.CHUNK])
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [("cp1252", "a café’s €5\n"), ("cp1251", "Привет мир\n"), ("shift_jis", "こんにちは\n")],
-)
-def test_a_legacy_encoding_is_never_guessed(tmp_path, encoding, text, padding):
-    text = "x" * padding + text
-    path = write(tmp_path / "old.txt", text.encode(encoding))
-    with pytest.raises(UserError, match=r"old\.txt is not valid utf-8 at byte .*--encoding="):
+LEGACY = {
+    "cp1252": "Le garçon a dîné près de la fenêtre — « déjà vu », dit l’aîné.\n",
+    "cp1251": "Вечером старый смотритель зажёг лампу и долго глядел на море.\n",
+    "shift_jis": "夕方になると、灯台守はランプに火をともして海を眺めた。\n",
+    "gb18030": "傍晚，看守人点亮了灯塔的灯，久久地望着大海。\n",
+}
+
+
+@pytest.mark.parametrize("padding", [0, 3 << 20])
+@pytest.mark.parametrize("encoding", LEGACY)
+def test_an_older_encoding_needs_no_flag_however_late_it_shows(tmp_path, encoding, padding):
+    text = "plain words\n" * (padding // 12) + LEGACY[encoding] * 30
+    assert documents(write(tmp_path / "old.txt", text.encode(encoding))) == [text]
+
+
+def test_a_file_that_looks_binary_is_text_once_its_encoding_is_named(tmp_path):
+    path = write(tmp_path / "log.txt", "\x1b[1mbold\x1b[0m\0")
+    with pytest.raises(UserError, match="log.txt is binary.*--encoding"):
         documents(path)
-    assert documents(path, encoding=encoding) == [text]
+    assert documents(path, encoding="utf-8") == [path.read_text()]
+
+
+def test_a_named_encoding_overrides_the_detected_one(tmp_path):
+    path = write(tmp_path / "old.txt", LEGACY["cp1252"].encode("cp1252"))
+    assert documents(path, encoding="cp1251") == [path.read_bytes().decode("cp1251")]
+
+
+def test_a_chardet_that_is_too_old_is_named(tmp_path, monkeypatch):
+    monkeypatch.delattr("chardet.EncodingEra")
+    with pytest.raises(UserError, match="pip install -U chardet, then restart"):
+        documents(write(tmp_path / "a.txt", "words"))
 
 
 def test_a_named_encoding_leaves_the_unicode_files_of_a_folder_alone(tmp_path):
-    text = "x" * 2 * sources.CHUNK + " café\n"
+    text = "x" * 2 * CHUNK + " café\n"
     for encoding in ("cp1252", "utf-8", "utf-8-sig", "utf-16"):
         write(tmp_path / f"{encoding}.txt", text.encode(encoding))
     assert documents(tmp_path, encoding="cp1252") == [text] * 4
-
-
-def test_a_named_encoding_holds_for_a_file_that_only_opens_like_utf8(tmp_path):
-    text = "Ã© " + "x" * 2 * sources.CHUNK + " café\n"
-    assert documents(write(tmp_path / "a.txt", text.encode("cp1252")), encoding="cp1252") == [text]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
@@ -157,22 +177,28 @@ def test_an_unknown_encoding_is_named(tmp_path, encoding):
     ],
     ids=["random", "zlib", "zeros", "icon", "tokens"],
 )
-def test_a_binary_file_is_refused_alone_and_skipped_among_text(tmp_path, capsys, content, encoding):
+def test_a_binary_file_is_refused_alone_and_skipped_among_text(tmp_path, content, encoding):
     with pytest.raises(UserError, match="blob is binary"):
-        documents(write(tmp_path / "blob", content), encoding=encoding)
+        documents(write(tmp_path / "blob", content))
     write(tmp_path / "text", "words")
     assert documents(tmp_path, encoding=encoding) == ["words"]
-    printed = capsys.readouterr()
-    assert "blob" in printed.err and not printed.out
+    assert skipped(tmp_path, encoding=encoding) == {"binary file(s): 'blob'": 1}
 
 
-@pytest.mark.parametrize("encoding", ["auto", "cp1252"])
-def test_damaged_utf8_is_located_and_no_other_codec_is_advised(tmp_path, encoding):
+def test_a_compiled_docstring_is_skipped_and_counted_at_every_start(tmp_path, capsys):
+    source = write(tmp_path / "manual.py", '"""' + "The lamp is lit at dusk.\n" * 400 + '"""\n')
+    py_compile.compile(source, tmp_path / "__pycache__/manual.pyc", doraise=True)
+    assert documents(tmp_path) == [source.read_text()]
+    for _ in range(2):
+        load_dataset(tmp_path)
+        assert "skipped 1 binary file(s): 'manual.pyc'" in capsys.readouterr().err
+
+
+def test_damaged_utf8_is_located_and_not_read_as_another_encoding(tmp_path):
     sound = "L’élève a déjà mangé.\n".encode() * 4000
     for damaged in (sound + "é".encode()[:1], sound + b"\xe9" + sound):
-        with pytest.raises(UserError, match=f"is UTF-8, but .* at byte {len(sound):,},") as caught:
-            documents(write(tmp_path / "a.txt", damaged), encoding=encoding)
-        assert "--encoding" not in str(caught.value)
+        with pytest.raises(UserError, match=f"a.txt is not valid utf-8 at byte {len(sound):,},"):
+            documents(write(tmp_path / "a.txt", damaged))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -182,19 +208,8 @@ def test_a_prompt_or_a_config_may_be_tiny(tmp_path, encoding):
         assert read_text(write(tmp_path / "small", saved)) == text
 
 
-def test_a_prompt_or_a_config_that_is_no_text_is_named(tmp_path):
-    path = write(tmp_path / "small", "café".encode("cp1252"))
-    assert read_text(path, "cp1252") == "café"
-    with pytest.raises(UserError, match="small is not valid utf-8 at byte 3.*Save it as UTF-8"):
-        read_text(path)
-    with pytest.raises(UserError, match="small is binary"):
-        read_text(write(path, bytes(100)))
-    with pytest.raises(UserError, match="cannot read .*missing"):
-        read_text(tmp_path / "missing")
-
-
 @pytest.mark.parametrize("name", ["shard.bin", "shard.npy", "shard.bin.gz"])
-def test_token_shards_are_not_taken_for_utf16(tmp_path, capsys, name):
+def test_token_shards_are_not_taken_for_utf16(tmp_path, name):
     ids = np.array([ord(char) for char in "ids that spell words\n" * 50], "<u2")
     path = write(tmp_path / name, ids.tobytes())
     for dataset in (path, tmp_path):
@@ -202,7 +217,7 @@ def test_token_shards_are_not_taken_for_utf16(tmp_path, capsys, name):
             documents(dataset)
     write(tmp_path / "text", "words")
     assert documents(tmp_path) == ["words"]
-    assert name in capsys.readouterr().err
+    assert skipped(tmp_path) == {f"binary file(s): {name!r}": 1}
 
 
 def test_a_git_lfs_pointer_is_refused_even_beside_text(tmp_path):
@@ -233,7 +248,7 @@ def test_a_missing_dataset_is_named_with_the_choices(tmp_path, monkeypatch, name
 
 
 def test_python_is_the_top_of_the_standard_library():
-    files = sources.find_files("python")
+    files = folders.find_files("python")
     assert Path(random.__file__) in files and Path(json.__file__) not in files
     assert {file.parent for file in files} == {Path(sysconfig.get_path("stdlib"))}
 
@@ -258,27 +273,16 @@ def test_json_lines_as_they_come(tmp_path):
     ("line", "message"),
     [
         ('{"text": "cut sho', "is not JSON.*rename it to .txt"),
-        ("[" * 100_000, "is nested over 100 levels"),
-        ('{"id": 1, "body": "words"}', r".*'text'.*--text_field.*: 'body'\)"),
-        ('{"text": ["words"]}', "is not an object with text"),
-        ('["text"]', "is not an object with text"),
+        ("[" * 100_000, "is nested too deeply"),
+        ('{"text": 7}', "has 7.0 in 'text', which is not text"),
         ('{"text": "' + "x" * 200_000 + '"}', "is over 200,000 characters"),
     ],
-    ids=["cut", "nested", "other field", "list in the field", "no object", "huge"],
+    ids=["cut", "nested", "number", "huge"],
 )
 def test_a_bad_line_of_json_is_named(tmp_path, monkeypatch, line, message):
-    monkeypatch.setattr(records, "MAX_RECORD", 200_000)
+    monkeypatch.setattr(formats, "MAX_RECORD", 200_000)
     with pytest.raises(UserError, match=f"a.jsonl, line 3 {message}"):
         documents(write(tmp_path / "a.jsonl", f'{{"text": "fine"}}\n\n{line}\n'))
-
-
-def test_records_in_a_json_file_are_never_taken_for_plain_text(tmp_path):
-    path = tmp_path / "a.json"
-    assert documents(write(path, '{"text": "one"}\n{"text": "two"}')) == ["one", "two"]
-    with pytest.raises(UserError, match="line 2 is not an object with text.*'body'"):
-        documents(write(path, json.dumps([{"body": "one"}], indent=2)))
-    settings = json.dumps({"name": "package"}, indent=2)
-    assert documents(write(path, settings)) == [settings]
 
 
 @pytest.fixture
@@ -323,8 +327,8 @@ def test_a_download_trusts_certifi_where_the_system_has_no_certificates(monkeypa
 
 
 def test_shakespeare_is_downloaded_or_says_how_to_pass_a_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "SHAKESPEARE_URLS", [(tmp_path / "input.txt").as_uri()])
-    monkeypatch.setattr(sources, "SHAKESPEARE_SHA256", hashlib.sha256(b"To be").hexdigest())
+    monkeypatch.setattr(folders, "SHAKESPEARE_URLS", [(tmp_path / "input.txt").as_uri()])
+    monkeypatch.setattr(folders, "SHAKESPEARE_SHA256", hashlib.sha256(b"To be").hexdigest())
     with pytest.raises(UserError, match="--dataset=FILE"):
         documents("shakespeare")
     write(tmp_path / "input.txt", "To be")

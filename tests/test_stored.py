@@ -1,6 +1,7 @@
 """What released versions computed and stored. These fixtures are never regenerated."""
 
 import json
+import os
 import pickle
 import shutil
 
@@ -12,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import nanokimi
+from nanokimi.errors import UserError
 
 STORED = ROOT / "tests" / "format1_b8fed38"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -90,3 +92,20 @@ def test_a_run_of_d3f94e6_opens_whole(text, tmp_path, capsys):
         expected["val_loss_at_step_7"], abs=1e-3
     )
     assert not capsys.readouterr().err
+
+
+def test_a_run_on_a_misread_file_opens_and_resumes_only_with_its_tokens(stored, monkeypatch):
+    """b8fed38 read this table, which lacks the column, as plain text."""
+    assert_opens("misread")
+    assert nanokimi.load("misread").generate("a", 5).startswith("a")
+    tuned = nanokimi.fit(init_from="misread", dataset="text.txt", out_dir="tuned", max_iters=1)
+    assert tuned.metrics[-1]["step"] == 1
+    with pytest.raises(UserError, match="misread it.*no longer in the cache.*--init_from"):
+        assert_resumes("misread")
+
+    monkeypatch.setenv("NANOKIMI_CACHE", "cache")
+    with pytest.raises(UserError, match="it has changed"):
+        os.utime("misread.csv", (2e9, 2e9))
+        assert_resumes("misread")
+    os.utime("misread.csv", (0, 0))
+    assert_resumes("misread")

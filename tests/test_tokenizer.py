@@ -30,7 +30,7 @@ def bpe():
 
 @pytest.fixture(scope="module", params=["char", "byte", "bpe"])
 def tokenizer(request, bpe):
-    char = char_tokenizer([(0, TRAINING), (1, "a second document")])
+    char = char_tokenizer([TRAINING, "a second document"], has_eot=True)
     return {"char": char, "byte": byte_tokenizer(), "bpe": bpe}[request.param]
 
 
@@ -128,7 +128,7 @@ def test_streaming_is_lazy_and_yields_whole_characters():
 
 def test_char_has_nanogpts_ids_and_names_what_it_lacks():
     text = "hello, wörld 🙂\n"
-    tokenizer = char_tokenizer([(3, text[:5]), (3, text[5:])])
+    tokenizer = char_tokenizer([text[:5], text[5:]], has_eot=False)
     chars = sorted(set(text))
     assert (tokenizer.vocab_size, tokenizer.eot) == (len(chars), None)
     assert tokenizer.encode(text) == [chars.index(char) for char in text]
@@ -142,7 +142,7 @@ def test_undecodable_arguments_do_not_crash(bpe):
         assert tokenizer.decode(tokenizer.encode(under_an_ascii_locale)) == "café"
         assert tokenizer.decode(tokenizer.encode("a\udcffb\ud83d")) == "a\ufffdb\ufffd"
     with pytest.raises(UserError, match=r"U\+FFFD"):
-        char_tokenizer([(0, "ab")]).encode("a\udcff")
+        char_tokenizer(["ab"], has_eot=False).encode("a\udcff")
 
 
 def test_bpe_has_the_size_asked_for_and_learns_whole_words_in_any_script(bpe):
@@ -159,7 +159,7 @@ def test_a_saved_tokenizer_is_the_same_tokenizer(tokenizer):
 
 def test_the_saved_format_is_frozen():
     saved = {"name": "char", "tokens": ["0a", "61", "c3a9", ""], "eot": 3, "pattern": None}
-    assert char_tokenizer([(0, "éa"), (1, "\n")]).to_dict() == saved
+    assert char_tokenizer(["éa", "\n"], has_eot=True).to_dict() == saved
     assert Tokenizer.from_dict(saved).encode("aé\n") == [1, 2, 0]
     for damaged in (
         {},

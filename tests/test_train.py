@@ -19,7 +19,7 @@ from model import Kimi
 from nanokimi import device, scale
 from nanokimi.errors import Diverged, UserError
 from nanokimi.run import checkpoint
-from nanokimi.run.report import read_metrics
+from nanokimi.run.metrics import read_metrics
 from nanokimi.settings import checks
 from optimizer import create_optimizer
 from train import Settings, build_model, lr_factor, train

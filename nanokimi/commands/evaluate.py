@@ -1,7 +1,7 @@
 """Print a run's loss over the whole of a text. No run is made.
 
 nanokimi evaluate book.txt                        the newest run under out/
-nanokimi evaluate --out_dir=DIR --dataset=book.txt --checkpoint=best
+nanokimi evaluate --out_dir=DIR --dataset=book.txt --checkpoint=latest
 """
 
 import sys
@@ -18,10 +18,11 @@ from nanokimi.errors import UserError, plain_errors
 class EvaluateSettings:
     dataset: str = ""  # the text: all that train.py reads. It may also stand alone
     out_dir: str = ""  # the run's folder ("": the newest under out/)
-    checkpoint: Literal["latest", "best"] = "latest"  # best: the lowest validation loss
+    checkpoint: Literal["best", "latest"] = "best"  # best: the lowest validation loss
     model: str = ""  # the model's FILE.py ("": the one that the run names)
-    encoding: str = "auto"  # of the text files, where it cannot be told from them
+    encoding: str = "auto"  # of the text files, where it is not detected rightly
     text_field: str = "text"  # the column or field that holds a record's text
+    documents: Literal["auto", "lines", "whole"] = "auto"  # auto: as the run read its own text
     device: str = "auto"  # or "cpu", "mps", "cuda", "cuda:1"
 
 
@@ -34,8 +35,10 @@ def main(arguments: list[str]) -> None:
     if len(texts) != 1:
         raise UserError("name one text or folder, as in `nanokimi evaluate book.txt --out_dir=RUN`")
     trained = library.load(cfg.out_dir, cfg.checkpoint, model=cfg.model, device=cfg.device)
-    print(f"loaded {trained.folder}", file=sys.stderr)
-    result = trained.evaluate(texts[0], encoding=cfg.encoding, text_field=cfg.text_field)
+    print(f"loaded step {trained.step} of {trained.folder}", file=sys.stderr)
+    result = trained.evaluate(
+        texts[0], encoding=cfg.encoding, text_field=cfg.text_field, documents=cfg.documents
+    )
     print(f"val_loss {result['val_loss']:.4f}\nval_bpb {result['val_bpb']:.4f}")
 
 

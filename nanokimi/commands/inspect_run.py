@@ -19,7 +19,7 @@ class InspectSettings:
     out_dir: str = ""  # the run's folder ("": the newest under out/). It may also stand alone
     prompt: str = ""  # the text to follow through the model, or FILE:path ("": validation text)
     to: str = ""  # the page ("": inspect.html in the run); only one of nanokimi's is replaced
-    checkpoint: Literal["latest", "best"] = "latest"  # best: the lowest validation loss
+    checkpoint: Literal["best", "latest"] = "best"  # best: the lowest validation loss
     model: str = ""  # the model's FILE.py ("": the one that the run names)
 
 

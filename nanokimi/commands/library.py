@@ -1,10 +1,12 @@
 """nanokimi from Python: `fit` trains a run, `load` opens one, and both give a TrainedModel."""
 
+import json
 import math
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -45,6 +47,7 @@ class TrainedModel:
 
     def __init__(self, saved: Checkpoint, model: nn.Module) -> None:
         self.folder: Path = saved.run
+        self.step = saved.step
         self.model = model
         self.tokenizer: Tokenizer = top_level("data").Tokenizer.from_dict(saved.tokenizer)
         self.metrics: list[Metrics] = read_metrics(saved.run)
@@ -52,7 +55,7 @@ class TrainedModel:
         self._saved = saved
 
     def __repr__(self) -> str:
-        return f"<TrainedModel of {self.folder}, at step {self._saved.step}>"
+        return f"<TrainedModel of {self.folder}, at step {self.step}>"
 
     def generate(
         self,
@@ -78,20 +81,30 @@ class TrainedModel:
         )
         cfg = load_settings(sample.SampleSettings, [], values)
         check_ranges(cfg)
-        first = self._saved.start_token
+        saved = self._saved
         with TURN, nullcontext() if seed is None else own_generators():
             if seed is not None:
                 torch.manual_seed(cfg.seed)
-            pieces = sample.continuation(self.model.eval(), self.tokenizer, cfg, first)
+            pieces = sample.continuation(
+                self.model.eval(), self.tokenizer, cfg, saved.start_token, saved.is_list
+            )
             return prompt + "".join(pieces)
 
     def evaluate(
-        self, path: str | Path, *, encoding: str = "auto", text_field: str = "text"
+        self,
+        path: str | Path,
+        *,
+        encoding: str = "auto",
+        text_field: str = "text",
+        documents: str = "auto",
     ) -> dict[str, float]:
         """val_loss and val_bpb over the whole of a text, in consecutive windows of the context."""
-        data = top_level("data")
         train = top_level("train")
-        tokens = data.all_tokens(str(path), self.tokenizer, encoding, text_field)
+        documents = self._documents() if documents == "auto" else documents
+        data = top_level("data").all_tokens(
+            str(path), self.tokenizer, encoding, text_field, documents
+        )
+        tokens = data.val
         if len(tokens) < 2:
             raise UserError(f"{path} has {len(tokens)} token(s), and a loss needs two or more")
         block_size = models.config_values(self.model)["block_size"]
@@ -108,14 +121,19 @@ class TrainedModel:
         with progress("evaluating", len(tokens) - 1, unit="tokens") as bar:
             for offset in range(0, len(tokens) - 1, stride):
                 part = tokens[offset : offset + stride + 1]
-                dataset = data.Dataset(part, part, self.tokenizer, "")
-                loss = train.evaluate(self.model, dataset, world, block_size)["val_loss"]
-                nats += loss * (len(part) - 1)
-                n_bytes += int(self.tokenizer.byte_lengths[part[1:]].sum())
+                result = train.evaluate(self.model, replace(data, val=part), world, block_size)
+                nats += result["val_loss"] * (len(part) - 1)
+                n_bytes += data.n_bytes(part[1:])
                 bar.update(len(part) - 1)
         self.model.eval()
         bits = nats / math.log(2)
         return {"val_loss": nats / (len(tokens) - 1), "val_bpb": bits / max(1, n_bytes)}
+
+    def _documents(self) -> str:
+        """How to cut another text, so that end-of-text means what it meant in training."""
+        if self._saved.is_list:
+            return "lines"
+        return "whole" if self._saved.start_token is None else self.settings["documents"]
 
     def plot(self) -> "Figure":
         """The run's curves, as in its loss.png."""
@@ -143,11 +161,9 @@ class TrainedModel:
         saved = self._saved
         dataset = resume.found_again(self.settings["dataset"], saved)
         cfg = SimpleNamespace(**self.settings | {"dataset": dataset})
-        vocabulary = saved.tokenizer | {"fingerprint": saved.meta["data"]}
         with suppress(UserError), muted():
-            data = top_level("data").dataset_for(cfg, vocabulary)
-            if data.fingerprint == saved.meta["data"]:
-                return data.val[:n_tokens].tolist()
+            data = top_level("data").dataset_for(cfg, saved.tokenizer, saved.meta["data"])
+            return data.val[:n_tokens].tolist()
         return []
 
     def export(self, to: str | Path) -> None:
@@ -157,7 +173,7 @@ class TrainedModel:
 
 def load(
     run_folder: str | Path = "",
-    checkpoint: str = "latest",
+    checkpoint: str = "best",
     *,
     model: str | Path | type[nn.Module] = "",
     device: str = "cpu",
@@ -172,9 +188,9 @@ def load(
 
 
 def fit(*config_files: str | Path, **settings: object) -> TrainedModel:
-    """Train as `train.py CONFIG.py ... --name=value ...` does, and load the result.
+    """Train as `train.py CONFIG.py ... --name=value ...` does, and load the best checkpoint.
 
-    Here `text` may be a string to train on, and `model` and `optimizer` may be classes.
+    `text` may be a string or a list of documents, and `model` and `optimizer` may be classes.
     """
     train = top_level("train")
     configs = list(map(str, config_files))
@@ -214,9 +230,20 @@ def as_flags(settings: dict[str, object]) -> dict[str, object]:
         return flags
     if "dataset" in flags:
         raise UserError("text and dataset both say what to train on: give one of the two")
-    if not isinstance(text, str) or not text.strip():
-        raise UserError("text must be a string to train on. A file's name goes in dataset")
-    return flags | {"dataset": str(code.text_file(text))}
+    return flags | {"dataset": str(file_of(text))}
+
+
+def file_of(text: object) -> Path:
+    if isinstance(text, str) and text.strip():
+        return code.text_file(text, ".txt")
+    if isinstance(text, Iterable) and not isinstance(text, str | Mapping):
+        documents = list(text)
+        if documents and all(isinstance(document, str) for document in documents):
+            lines = [json.dumps({"text": document}) + "\n" for document in documents]
+            return code.text_file("".join(lines), ".jsonl")
+    raise UserError(
+        "text must be a string to train on, or a list of them. A file's name goes in dataset"
+    )
 
 
 def named(setting: str, value: object) -> object:

@@ -87,7 +87,7 @@ def prepare(cfg: "Settings") -> "Dataset":
     with muted():  # the run will give the same notes
         cfg = checks.checked(cfg)
         run = Run(cfg, scale.World(cfg))
-    return top_level("data").dataset_for(cfg, run.vocabulary)
+    return top_level("data").dataset_for(cfg, run.vocabulary, run.trained_on)
 
 
 def has_its_shape(with_flags: Callable[..., "Settings"]) -> bool:

@@ -30,6 +30,8 @@ SMALL_STEPS = {"max_iters": 800, "batch_size": 12, "momentum": 0.95}
 MOST_PASSES = 45
 FEW_TOKENS = 9000  # get that many passes, and four times as many get half
 MOST_FINE_TUNING_PASSES = 5  # the model knows the language already
+FINE_TUNING_RATE = 0.15  # of each of these
+RATES = ("learning_rate", "adamw_learning_rate", "sparse_learning_rate")
 FEWEST_STEPS = 10
 N_EVALUATIONS = 8
 
@@ -41,35 +43,42 @@ MOST_DECAY_PER_PASS = 20  # summed over its steps: the weights must remember a f
 
 def adapted(cfg: "Settings", given: Collection[str]) -> "Settings":
     """The settings for this text. They remember what was chosen, for the run's opening lines."""
+    if cfg.init_from == "resume":
+        return cfg
+    chosen: SettingsDict = {}
     with suppress(UserError), muted():  # the run will meet the same errors and give the notes
         n_bytes = small_bytes(cfg)
-        if n_bytes:
-            chosen: SettingsDict = {}
-            for rule in (vocabulary, steps, against_overfitting):
-                values = rule(replace(cfg, **chosen), n_bytes, given)
-                chosen |= {name: values[name] for name in values if is_open(cfg, name, given)}
-            return with_choice(cfg, chosen, n_bytes)
+        rules = (vocabulary, steps, against_overfitting) if n_bytes else ()
+        for rule in (gentler_rates, *rules):
+            values = rule(replace(cfg, **chosen), n_bytes, given)
+            chosen |= {name: values[name] for name in values if is_open(cfg, name, given)}
+        return with_choice(cfg, chosen, n_bytes)
     return cfg
 
 
 def small_bytes(cfg: "Settings") -> int:
-    """The bytes of the training text, or 0 if the rules do not apply."""
-    if cfg.init_from == "resume":
-        return 0
+    """The bytes of the training text, or 0 if it is not small."""
     checks.check_ranges(cfg)
-    n_bytes = measure((cfg.dataset, cfg.encoding, cfg.text_field))
-    return n_bytes if n_bytes and n_bytes < SMALL else 0
+    n_bytes = measure((cfg.dataset, cfg.encoding, cfg.text_field, cfg.documents, cfg.val_split))
+    return n_bytes if n_bytes < SMALL else 0
 
 
 @once_per_command
-def measure(text: tuple[str, str, str]) -> int | None:
-    return top_level("data").training_bytes(*text, limit=SMALL)
+def measure(reading: tuple[str, ...]) -> int:
+    return top_level("data").training_bytes(*reading)
 
 
 def is_open(cfg: "Settings", name: str, given: Collection[str]) -> bool:
     """Whether this run has the setting, has a use for it, and has not been given it."""
     has_setting = name in {item.name for item in fields(cfg)}
     return has_setting and name not in given and name not in plugins.unused_settings(cfg)
+
+
+def gentler_rates(cfg: "Settings", n_bytes: int, given: Collection[str]) -> SettingsDict:
+    """At the rates of pretraining, fine-tuning wrecks what the model has learnt."""
+    if cfg.init_from == "scratch" or "learning_rate" in plugins.own_settings(cfg.optimizer):
+        return {}
+    return {name: sizes.rounded(FINE_TUNING_RATE * getattr(cfg, name)) for name in RATES}
 
 
 def vocabulary(cfg: "Settings", n_bytes: int, given: Collection[str]) -> SettingsDict:
@@ -132,5 +141,7 @@ def with_choice(cfg: "Settings", chosen: SettingsDict, n_bytes: int) -> "Setting
         return cfg
     listed = ", ".join(f"{name}={value}" for name, value in changes.items())
     cfg = replace(cfg, **changes)
-    vars(cfg)["for_small_text"] = f"{listed}, since {n_bytes / 1000:,.0f} KB is little to train on"
+    reasons = ["this is fine-tuning"] if cfg.init_from != "scratch" else []
+    reasons += [f"{n_bytes / 1000:,.0f} KB is little to train on"] if n_bytes else []
+    vars(cfg)["for_small_text"] = f"{listed}, since {' and '.join(reasons)}"
     return cfg

@@ -31,7 +31,7 @@ NO_MINUTES = (
 DEFAULTS = {"eval_tokens": 16384, "final_eval_tokens": 131072}
 
 # Arms that differed in one of these could not be paired, or would not be in one folder.
-SHARED = ("dataset", "seed", "final_eval_tokens", "out_dir")
+SHARED = ("dataset", "documents", "val_split", "seed", "final_eval_tokens", "out_dir")
 # A comparison sets these itself.
 OVERRIDDEN = ("eval_interval", "sample_tokens", "quiet", "overwrite", "tensorboard")
 INTERVALS = ("log_interval", "checkpoint_interval", "inspect_interval")

@@ -73,7 +73,7 @@ def load_arms(
     for name in SHARED:
         if len({getattr(arm.cfg, name) for arm in arms.values()}) > 1:
             raise UserError(
-                f"the arms must share their dataset and seed, final_eval_tokens and out_dir, "
+                f"the arms must share their {', '.join(SHARED)}, "
                 f"but they differ in {name}: set it in a shared config file, or as a flag"
             )
     return distinct_arms(arms)

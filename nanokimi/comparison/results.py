@@ -9,8 +9,7 @@ from nanokimi.comparison import stats
 from nanokimi.comparison.across import Case
 from nanokimi.comparison.arms import Record, SettingsDict, tokens_of
 from nanokimi.comparison.command import NO_EFFECT_ON_LOSS
-from nanokimi.run.diagnosis import check_overfit
-from nanokimi.util.notes import muted
+from nanokimi.run.diagnosis import has_overfit
 
 UNITS = {"val_loss": "nats per token", "val_bpb": "bits per byte"}
 
@@ -45,9 +44,8 @@ def faults(finals: list[Record]) -> Record:
     found = {}
     if not all(run.get("is_causal", True) for run in finals):
         found["is_causal"] = False
-    with muted():  # the report says it once for all the runs
-        if any(check_overfit(run.get("curve", [])) for run in finals):
-            found["has_overfit"] = True
+    if any(has_overfit(run.get("curve", [])) for run in finals):
+        found["has_overfit"] = True
     return found
 
 

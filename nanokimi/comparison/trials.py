@@ -32,7 +32,15 @@ if TYPE_CHECKING:
     from train import Settings
 
 DIVERGENCE = (Diverged, torch.linalg.LinAlgError)  # a plug-in's SVD may meet the NaN first
-DATA_SETTINGS = ("dataset", "tokenizer", "vocab_size", "encoding", "text_field")
+DATA_SETTINGS = (
+    "dataset",
+    "tokenizer",
+    "vocab_size",
+    "encoding",
+    "text_field",
+    "documents",
+    "val_split",
+)
 CURVE_POINTS = 10  # evaluations in a run on a fresh seed
 
 

@@ -2,7 +2,7 @@
 
 nanokimi export --to=FOLDER                       the newest run under out/
 nanokimi export --to=FILE.gguf
-nanokimi export --out_dir=DIR --to=FOLDER --checkpoint=best
+nanokimi export --out_dir=DIR --to=FOLDER --checkpoint=latest
 """
 
 import os
@@ -23,7 +23,7 @@ from nanokimi.util.notes import note
 @dataclass
 class ExportSettings:
     out_dir: str = ""  # the run's folder ("": the newest under out/)
-    checkpoint: Literal["latest", "best"] = "latest"  # best: the lowest validation loss
+    checkpoint: Literal["best", "latest"] = "best"  # best: the lowest validation loss
     to: str = ""  # a new or empty folder, or a new file whose name ends in .gguf
 
 

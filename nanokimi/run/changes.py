@@ -11,9 +11,8 @@ from torch import nn
 from nanokimi.device import warm_up_vector_math
 from nanokimi.errors import UserError
 from nanokimi.plugins import given, models
-from nanokimi.run import checkpoint, diagnosis, probe
+from nanokimi.run import checkpoint, probe
 from nanokimi.run.checkpoint import Checkpoint
-from nanokimi.run.metrics import read_metrics
 from nanokimi.scale.packing import Tensors
 from nanokimi.settings.flags import convert
 from nanokimi.util.files import as_json
@@ -181,6 +180,4 @@ def load_run(
     load_weights(saved, model, weights)
     if has_changed(saved, model):
         note(change_message(saved, plugin))
-    if which == "latest":
-        diagnosis.check_overfit(read_metrics(saved.run))
     return saved, model.eval()

@@ -17,12 +17,11 @@ from torch.optim import Optimizer
 from nanokimi import scale
 from nanokimi.errors import UserError
 from nanokimi.run import folder, state
-from nanokimi.run.folder import drop, find_run, is_a_run, steps
+from nanokimi.run.folder import drop, find_run, steps
 from nanokimi.run.probe import Probe
 from nanokimi.scale.packing import Pieces, Tensors
 from nanokimi.util.files import as_json, file_hash, flush, json_hash, read_json, write_json
-
-__all__ = ["FORMAT", "Checkpoint", "drop", "find", "find_run", "is_a_run", "load", "save", "steps"]
+from nanokimi.util.notes import note
 
 FORMAT = 1
 TRIES = 5  # to read the latest checkpoint of a run that keeps saving newer ones
@@ -30,6 +29,11 @@ TRIES = 5  # to read the latest checkpoint of a run that keeps saving newer ones
 
 class Replaced(UserError):
     """The run is still training, and has dropped this checkpoint for a newer one."""
+
+
+def upgraded(settings: dict) -> dict:
+    """A stored run's settings. One that its release lacked gets the value that it acted on."""
+    return {"size": 0, "documents": "whole", "val_split": "end"} | settings
 
 
 class Checkpoint:
@@ -48,7 +52,7 @@ class Checkpoint:
             if self.meta.pop("sha256") != json_hash(self.meta):
                 raise ValueError("checkpoint.json does not match its checksum")
             self.step: int = self.meta["step"]
-            self.settings: dict = self.meta["settings"]
+            self.settings = upgraded(self.meta["settings"])
             self.model_config = self.exact(self.meta["model"])
             self.tokenizer: dict = self.meta["tokenizer"]
             self.probe = Probe(**self.meta["probe"]) if self.meta.get("probe") else None
@@ -67,6 +71,11 @@ class Checkpoint:
     def start_token(self) -> int | None:
         """End-of-text, if the run has seen documents start after it."""
         return self.tokenizer["eot"] if self.meta.get("n_documents", 0) > 1 else None
+
+    @property
+    def is_list(self) -> bool:
+        """Whether end-of-text stands for a line end."""
+        return self.meta.get("is_list", False) and self.start_token is not None
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -115,14 +124,15 @@ def find_once(run: Path, which: str) -> Checkpoint:
         raise UserError(f"{run} holds no checkpoint" if run.exists() else f"there is no run {run}")
     latest = Checkpoint(saved[max(saved)])
     best_step = latest.meta["best"]["step"]
-    if which == "latest" or best_step is None:
+    if which == "latest" or best_step is None or latest.meta.get("beats_best"):
         return latest
     if best_step not in saved and latest.path.exists():
-        raise UserError(f"the best checkpoint of {run}, that of step {best_step}, is not there")
+        note(f"the best checkpoint of {run}, step {best_step}, is gone: taking the latest")
+        return latest
     return Checkpoint(folder.step_folder(run, best_step))
 
 
-def load(out_dir: str | Path, which: str = "latest") -> tuple[Checkpoint, Tensors]:
+def load(out_dir: str | Path, which: str) -> tuple[Checkpoint, Tensors]:
     """A checkpoint and its weights, even from a run that is training."""
     for _ in range(TRIES):
         saved = find(out_dir, which)
@@ -206,10 +216,11 @@ def write_meta(path: Path, meta: dict) -> None:
     write_json(path / "checkpoint.json", dict(meta, sha256=json_hash(meta)))
 
 
-def set_best(run: Path, best: dict) -> None:
+def amend(run: Path, **verdict: dict | bool) -> None:
     """Tell the latest checkpoint of an evaluation that came after it was saved."""
     saved = steps(run)
     latest = Checkpoint(saved[max(saved)])
     if not latest.path.is_symlink():
-        write_meta(latest.path, latest.meta | {"best": best})
-        drop(run, keep=(latest.step, best["step"]))
+        meta: dict = latest.meta | verdict
+        write_meta(latest.path, meta)
+        drop(run, keep=(latest.step, meta["best"]["step"]))

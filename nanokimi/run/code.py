@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from train import Settings
 
 NOT_COPIED = ("nanokimi", "data")
-GIVEN_TEXT = re.compile(r"text-[0-9a-f]{16}\.txt")
+GIVEN_TEXT = re.compile(r"text-[0-9a-f]{16}\.(txt|jsonl)")
 
 Sources = dict[str, bytes]  # by their paths in the copy
 
@@ -40,10 +40,11 @@ def read_sources(cfg: "Settings") -> Sources:
     return sources
 
 
-def text_file(text: str) -> Path:
+def text_file(text: str, suffix: str) -> Path:
     """A string to train on, as a file in the cache. That may be cleared, so a run keeps a copy."""
     content = text.encode("utf-8", "replace")
-    path = files.cache_folder() / "texts" / f"text-{hashlib.sha256(content).hexdigest()[:16]}.txt"
+    name = f"text-{hashlib.sha256(content).hexdigest()[:16]}{suffix}"
+    path = files.cache_folder() / "texts" / name
     if not path.is_file() or path.read_bytes() != content:
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write_bytes(path, content)

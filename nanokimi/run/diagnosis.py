@@ -146,29 +146,23 @@ def check_sample(data: "Dataset", text: str) -> None:
 # ---- Overfitting ----
 
 
-def check_overfit(lines: list[Metrics]) -> bool:
-    """From a run's metrics. Returns whether an earlier checkpoint is the one to use."""
+def has_overfit(lines: list[Metrics]) -> bool:
+    """Whether, by a run's metrics, its last step is clearly worse than an earlier one."""
     evaluations = [line for line in lines if line.get("val_loss") and line.get("loss")]
     if not evaluations:
         return False
     last = evaluations[-1]
-    best = min(evaluations, key=lambda line: line["val_loss"])
-
-    has_risen = last["val_loss"] > OVERFIT_RISE * best["val_loss"]
+    lowest = min(line["val_loss"] for line in evaluations)
     # The last evaluation may cover more text than the others, so a rise alone proves nothing.
-    if has_risen and last["loss"] < TRAINING_LEAD * best["val_loss"]:
-        note(
-            f"the run overfit: its validation loss rose from {best['val_loss']:.2f} at step "
-            f"{best['step']} to {last['val_loss']:.2f}. Use that step with --checkpoint=best, or "
-            f"train with {OVERFIT_REMEDY}"
-        )
-        return True
+    return last["val_loss"] > OVERFIT_RISE * lowest and last["loss"] < TRAINING_LEAD * lowest
 
-    # The rise may have come before the first evaluation.
-    is_poor = last.get("val_bpb", 0) > FAR_ABOVE_BASELINE * last.get("baseline_bpb", np.inf)
-    if is_poor and last["val_loss"] > OVERFIT_GAP * last["loss"]:
+
+def check_overfit(last: Metrics, best_step: int) -> None:
+    """For a rise that came before the first evaluation, so that no earlier step was kept."""
+    is_poor = last["val_bpb"] > FAR_ABOVE_BASELINE * last["baseline_bpb"]
+    has_gap = "loss" in last and last["val_loss"] > OVERFIT_GAP * last["loss"]
+    if best_step == last["step"] and is_poor and has_gap:
         note(
             f"the run overfit: its loss is {last['loss']:.2f} on the training text and "
             f"{last['val_loss']:.2f} on the validation text. Train with {OVERFIT_REMEDY}"
         )
-    return False

@@ -20,6 +20,7 @@ from nanokimi.util import plots
 
 if TYPE_CHECKING:
     from data.baseline import Baseline
+    from data.text import Text
     from nanokimi.run.run import Run
 
 
@@ -34,8 +35,7 @@ def print_header(run: "Run") -> None:
     if scale.under_torchrun():
         print_row("ranks", f"{world.size}, at ZeRO stage {cfg.zero_stage}")
 
-    found = f": {counted(data.n_files, 'file')}, {counted(data.n_documents, 'document')}"
-    print_row("data", f"{cfg.dataset}{found if data.n_documents else ''}")
+    print_row("data", f"{cfg.dataset}: {description(data.text)}" if data.text else cfg.dataset)
     vocabulary = f"{data.tokenizer.name} vocabulary of {data.tokenizer.vocab_size:,}"
     passes = cfg.max_iters * run.tokens_per_step / len(data.train)
     print_row(
@@ -52,6 +52,13 @@ def print_header(run: "Run") -> None:
         print_row("size", sizes.description(cfg))
     if "for_small_text" in vars(cfg):
         print_row("chosen", vars(cfg)["for_small_text"])
+
+
+def description(text: "Text") -> str:
+    found = f"{counted(text.n_files, 'file')}, {counted(text.n_documents, 'document')}"
+    if text.n_sorted:
+        found += ", since each line of a sorted list is one (--documents=whole joins them)"
+    return f"{found}; validating on {text.held_out}"
 
 
 def print_row(name: str, text: str) -> None:
@@ -111,7 +118,7 @@ def print_summary(run: "Run", line: Metrics, baseline: "Baseline") -> None:
     )
     best = run.state["best"]
     if best["step"] != line["step"]:
-        print(f"step {best['step']} had {best['val_loss']:.4f}: sample it with --checkpoint=best")
+        print(f"step {best['step']} had {best['val_loss']:.4f}, so that is the model that you get")
     print(f"see {run.dir / 'loss.png'}\n", flush=True)
 
 

@@ -10,7 +10,7 @@ from nanokimi import plugins
 from nanokimi.errors import UserError
 from nanokimi.plugins import given, models
 from nanokimi.run import changes, checkpoint, folder
-from nanokimi.run.checkpoint import Checkpoint
+from nanokimi.run.checkpoint import Checkpoint, upgraded
 from nanokimi.util.files import as_json, read_json
 from nanokimi.util.notes import note
 
@@ -27,6 +27,7 @@ IN_THE_WEIGHTS = {
 IN_THE_RUN = IN_THE_WEIGHTS | {
     "n_layer", "n_head", "block_size", "embed_std", "seed", "optimizer", "optimizer_args",
     "momentum", "nesterov", "ns_steps", "ns_coefficients", "beta1", "beta2", "size",
+    "documents", "val_split",
 }  # fmt: skip
 FOR_ONE_COMMAND: dict = dict(out_dir="", overwrite=False, quiet=False, accept_code_change=False)
 
@@ -48,17 +49,23 @@ def inherited_settings(asked: dict) -> dict:
                 f"if you trust it, add --optimizer={inherited['optimizer']}"
             )
     else:
-        source = checkpoint.find(init_from)
+        source = checkpoint.find(init_from, "best")
         run = source.run
         names = {*source.model_config, "model", "tokenizer", "dataset"}
-        if asked.get("dataset", source.settings["dataset"]) == source.settings["dataset"]:
-            names |= {"encoding", "text_field"}  # they say how to read that text, and no other
+        if is_same_dataset(asked.get("dataset"), source):  # so that validation stays unseen
+            names |= {"encoding", "text_field", "documents", "val_split"}
         inherited = {name: value for name, value in source.settings.items() if name in names}
     if "model" not in asked:
         inherited["model"] = models.trusted(inherited.get("model", "k2"), run)
     if source:
         inherited = source.exact(inherited) | {"dataset": found_again(inherited["dataset"], source)}
     return inherited
+
+
+def is_same_dataset(dataset: str | None, source: Checkpoint) -> bool:
+    if dataset is None or dataset == source.settings["dataset"]:
+        return True
+    return os.path.realpath(os.path.expanduser(dataset)) == source.meta.get("dataset_path")
 
 
 def found_again(dataset: str, source: Checkpoint) -> str:
@@ -81,7 +88,7 @@ def saved_settings(run: Path) -> dict:
         latest = read_json(run / "config.json")
         words = [latest.get("init_from"), latest.get("optimizer"), latest.get("model", "k2")]
         if all(isinstance(word, str) for word in words):
-            return (checkpointed if set(latest) < set(checkpointed) else {}) | latest
+            return upgraded((checkpointed if set(latest) < set(checkpointed) else {}) | latest)
     if not checkpointed:
         raise UserError(f"{run / 'config.json'} is damaged, and the run has no checkpoint")
     return checkpointed
@@ -101,7 +108,7 @@ def origin(cfg: "Settings", run: Path) -> tuple[Checkpoint | None, bool]:
     if init_from == "scratch":
         return None, False
 
-    source = checkpoint.find(init_from)
+    source = checkpoint.find(init_from, "best")
     if source.path.resolve().parent.parent == run.resolve():
         raise UserError(f"init_from and out_dir are both {run}: use init_from=resume to go on")
     refuse_changes(cfg, source.settings, IN_THE_WEIGHTS, f"start from {init_from}")
@@ -126,7 +133,6 @@ def check_resumable(cfg: "Settings", own: Checkpoint) -> None:
 def refuse_changes(cfg: "Settings", saved: dict, names: set[str], action: str) -> None:
     now = as_json(asdict(cfg))
     names = names | models.fixed_settings(cfg)
-    saved = {"size": 0} | saved  # older runs had none
     changed = [name for name in now if name in names and now[name] != saved.get(name, now[name])]
     if "optimizer" in changed and same_file_name(now["optimizer"], saved["optimizer"]):
         changed.remove("optimizer")  # the plug-in has moved, or this is the run's copy of it

@@ -3,8 +3,8 @@
 import math
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
@@ -76,7 +76,6 @@ class Run:
         self.step = 0
         self.stop_asked = False
         self.is_saved_at_end = False
-        self.has_overfit = False
         self.state: dict = {  # saved with the weights
             "tokens": 0,
             "train_seconds": 0.0,
@@ -87,11 +86,13 @@ class Run:
 
     @property
     def vocabulary(self) -> dict | None:
-        """The tokenizer to use, if an earlier run decides it, and the tokens that it must give."""
-        if not self.source:
-            return None
-        fingerprint = {"fingerprint": self.source.meta["data"]} if self.continues else {}
-        return self.source.tokenizer | fingerprint
+        """The tokenizer to use, if an earlier run decides it."""
+        return self.source.tokenizer if self.source else None
+
+    @property
+    def trained_on(self) -> str | None:
+        """The fingerprint of the tokens that a resumed run must go on with."""
+        return self.source.meta["data"] if self.source and self.continues else None
 
     # Starting
 
@@ -107,7 +108,15 @@ class Run:
         return replaces
 
     @contextmanager
-    def open(self, model: nn.Module, optimizer: Optimizer, data: "Dataset") -> Iterator[None]:
+    def open(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        data: "Dataset",
+        validate: Callable[[int], Metrics],
+    ) -> Iterator[None]:
+        """`validate` scores the model on at most so many tokens."""
+        self.validate = validate
         self.model = model
         self.optimizer = optimizer
         self.data = data
@@ -144,6 +153,8 @@ class Run:
             with signals.handled_by(self.on_signal):
                 self.started = time.perf_counter()
                 is_first_start = self.step == 0 and self.cfg.max_iters > 0
+                if is_first_start and self.source and not self.continues:
+                    self.keep_starting_weights()
                 if is_first_start and hasattr(model, "before_training"):
                     model.before_training(data.train)  # type: ignore[operator]
                 if self.recorder.has_work(self.step):
@@ -152,6 +163,14 @@ class Run:
                 yield
         if self.stop_asked:  # too late to stop this run, but its caller may have more planned
             raise Interrupted(f"stopped, with {self.dir} finished and saved")
+
+    def keep_starting_weights(self) -> None:
+        """They are the first candidate for the best, so that fine-tuning never ends worse."""
+        with self.clock_stopped():
+            line = self.read(self.validate(self.cfg.eval_tokens))
+            self.update_best(line, self.cfg.eval_tokens)
+            self.log(line)
+            self.save()
 
     def check_repeatable(self) -> None:
         """A checkpoint is of no use unless the model can be built again around its weights."""
@@ -165,14 +184,9 @@ class Run:
         return diagnosis.check_causal(model, self.data.tokenizer.vocab_size, self.cfg.block_size)
 
     def check_source(self) -> None:
-        """The text and the model's code must be those that the earlier run knew."""
+        """The model's code must be that which the earlier run knew."""
         assert self.source
         cfg = self.cfg
-        if self.continues and self.source.meta["data"] != self.data.fingerprint:
-            raise UserError(
-                f"the text of dataset={cfg.dataset} is not the one that {self.dir} was "
-                f"trained on. Give that one, or start from its weights with --init_from={self.dir}"
-            )
         if not self.source.probe:
             return
         # The settings may have changed on purpose, so the probe gets the saved ones.
@@ -223,6 +237,9 @@ class Run:
         self.step = source.step
         self.is_saved_at_end = self.step == self.cfg.max_iters
         self.state = {key: source.meta.get(key, empty) for key, empty in self.state.items()}
+        is_from_the_end = self.state["best"]["step"] == source.settings["max_iters"]
+        scored_on = source.settings["final_eval_tokens" if is_from_the_end else "eval_tokens"]
+        self.state["best"] = {"tokens": scored_on} | self.state["best"]  # older runs kept none
 
     def claim_folder(self, stack: ExitStack) -> tuple[Path, Path]:
         self.dir = self.dir if self.is_named else folder.make_new()
@@ -293,11 +310,13 @@ class Run:
             with self.clock_stopped():
                 line = self.read(values)
                 self.state["last_line"] = line
-                is_best = self.update_best(line)
+                is_best = self.update_best(line, cfg.eval_tokens)
                 if must_log and not is_last:
                     self.log(line)
                 if must_save or is_best:
                     self.save()
+                if must_save and not is_last and "val_loss" not in line:
+                    self.judge_latest()
         if is_last:
             self.modes.eval()  # for the final evaluation
         self.is_saved_at_end = is_last
@@ -311,21 +330,43 @@ class Run:
         for name, value in metrics.as_python(values).items():
             line.setdefault(name, value)  # those three are never replaced
         if self.state["first_loss"] is None:
-            self.state["first_loss"] = line.get("loss", line.get("val_loss"))
-        for name in ("loss", "val_loss"):
-            if not line.get(name, 0) < DIVERGED_LOSS * self.starting_loss():
+            self.state["first_loss"] = line.get("loss")
+        limits = {"loss": DIVERGED_LOSS * self.starting_loss(), "val_loss": math.inf}
+        for name, limit in limits.items():
+            if not line.get(name, 0) < limit:
                 raise self.diverged(f"{name} is {line[name]:.4g}")
         return metrics.finite(line)
 
     def starting_loss(self) -> float:
         return max(1, math.log(self.data.tokenizer.vocab_size), self.state["first_loss"] or 0)
 
-    def update_best(self, line: Metrics) -> bool:
-        lowest = self.state["best"]["val_loss"]
-        is_best = "val_loss" in line and (lowest is None or line["val_loss"] < lowest)
+    def update_best(self, line: Metrics, max_tokens: int) -> bool:
+        """`line` may hold an evaluation of max_tokens. The first one fixes the tokens for all."""
+        if "val_loss" not in line:
+            return False
+        best = self.state["best"]
+        val_loss = line["val_loss"]
+        if best["step"] is not None and self.n_scored(max_tokens) != self.n_scored(best["tokens"]):
+            max_tokens = best["tokens"]
+            val_loss = self.score(max_tokens)
+        is_best = best["step"] is None or val_loss < best["val_loss"]
         if is_best:
-            self.state["best"] = {"step": self.step, "val_loss": line["val_loss"]}
+            self.state["best"] = {"step": self.step, "val_loss": val_loss, "tokens": max_tokens}
         return is_best
+
+    def judge_latest(self) -> None:
+        """A run may end at a save between evaluations. If it goes on, this one is forgotten."""
+        best = self.state["best"]
+        if best["step"] is not None and self.score(best["tokens"]) < best["val_loss"]:
+            self.world.first(lambda: checkpoint.amend(self.dir, beats_best=True))
+
+    def score(self, max_tokens: int) -> float:
+        is_training = self.step < self.cfg.max_iters
+        with self.modes.eval_weights() if is_training else nullcontext():
+            return self.validate(max_tokens)["val_loss"]
+
+    def n_scored(self, max_tokens: int) -> float:
+        return min(len(self.data.val), max_tokens or math.inf)
 
     def log(self, line: Metrics) -> None:
         if self.world.rank == 0:
@@ -356,13 +397,15 @@ class Run:
             model_file=next(iter(self.sources)),
             tokenizer=self.data.tokenizer.to_dict(),
             data=self.data.fingerprint,
-            n_documents=self.data.n_documents,
+            n_documents=self.data.text.n_documents if self.data.text else 0,
+            is_list=self.data.is_list,
             scaler=world.scaler.state_dict(),
         )
         checkpoint.save(
             self.files, meta, self.model, self.optimizer, world, self.examine, self.eval_weights()
         )
-        if self.files != self.dir:
+        has_trained = self.step > 0 or self.cfg.max_iters == 0
+        if self.files != self.dir and has_trained:
             world.first(lambda: folder.replace_run(self.dir))
             self.files = self.dir
 
@@ -402,21 +445,20 @@ class Run:
             if not self.is_causal:
                 ending["is_causal"] = False
             line = self.read(self.state["last_line"] | evaluation | ending)
-            self.update_best(line)
+            self.update_best(line, self.cfg.final_eval_tokens)
             if self.step == 0 and not self.continues:  # no step has saved
                 self.save()
-            world.first(lambda: checkpoint.set_best(self.dir, self.state["best"]))
+            world.first(
+                lambda: checkpoint.amend(self.dir, best=self.state["best"], beats_best=False)
+            )
             self.log(line)
         self.progress.close()
         if world.rank == 0:
             self.watch.finish()
         if self.verbose:
             report.print_summary(self, line, baseline)
-            self.has_overfit = diagnosis.check_overfit([*logged, line])
+            diagnosis.check_overfit(line, self.state["best"]["step"])
         return line
-
-    def check_for_copying(self, samples: list[str]) -> None:
-        diagnosis.check_sample(self.data, "".join(samples))
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:
         """Let the step finish. A second Ctrl-C does not wait, and nor does the last evaluation."""

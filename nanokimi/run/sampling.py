@@ -46,7 +46,10 @@ def interact(write_samples: Callable[[str], list[str]], first_prompt: str) -> li
 def read_prompt(prompt: str) -> str:
     """FILE:path stands for that file's text, as in nanoGPT."""
     if prompt.startswith("FILE:"):
-        return read_text(Path(prompt.removeprefix("FILE:")).expanduser())
+        path = Path(prompt.removeprefix("FILE:")).expanduser()
+        if not path.is_file():
+            raise UserError(f"cannot read the prompt: {path} is no file. Check the path.")
+        return read_text(path)
     return prompt
 
 

@@ -35,6 +35,7 @@ def time_steps(cfg: "Settings", n_steps: int, train: Callable[["Settings"], dict
             log_interval=1,
             eval_interval=0,
             checkpoint_interval=0,
+            eval_tokens=cfg.block_size,
             final_eval_tokens=cfg.block_size,
             compile=False,
             quiet=True,

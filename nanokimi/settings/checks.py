@@ -165,7 +165,8 @@ def note_idle_settings(cfg: "Settings", model: nn.Module, n_ranks: int) -> None:
         if cfg.n_experts:
             reasons["no expert layer"].append("n_experts")
     if not sparse_embeddings(model):
-        reasons["no sparse embedding"] = ["sparse_learning_rate"]
+        is_chosen = cfg.init_from != "scratch"  # fine-tuning lowers all the rates
+        reasons["no sparse embedding"] = [] if is_chosen else ["sparse_learning_rate"]
     if not cfg.eval_interval:
         reasons["eval_interval=0"] = ["eval_tokens"]
     if cfg.inspect_interval > cfg.max_iters:

@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Collection, Iterator
 from functools import cache
+from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
 
@@ -37,11 +38,11 @@ def read_source(path: Path) -> str:
 
 @cache
 def decoded(path: Path, content: bytes) -> str:
-    from nanokimi.util.text import read_text  # slow to import, and needed only now
+    from nanokimi.util.text import as_text  # slow to import, and needed only now
 
     first_lines = b"\n".join(content.split(b"\n")[:2])
-    declared = re.search(rb"^[ \t]*#.*?coding[:=][ \t]*([-\w.]+)", first_lines, re.MULTILINE)
-    return read_text(path, declared[1].decode() if declared else "auto")
+    declares_encoding = re.search(rb"^[ \t]*#.*?coding[:=]", first_lines, re.MULTILINE)
+    return decode_source(content) if declares_encoding else as_text(content, path)
 
 
 def refuse_stale(paths: Collection[Path]) -> None:

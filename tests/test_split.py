@@ -1,0 +1,145 @@
+"""Validation is a fair sample that training never sees, and the order of a list is not learnt."""
+
+import json
+import random
+from collections import Counter
+
+import pytest
+from test_sources import documents, write
+
+from data import load_dataset
+
+
+def lines(n, seed=0, letters="aeioulmnrst"):
+    rng = random.Random(seed)
+    return [" ".join("".join(rng.choices(letters, k=5)) for _ in range(8)) for _ in range(n)]
+
+
+def prose(*arguments):
+    return "".join(f"{line}.\n" for line in lines(*arguments))
+
+
+NAMES = sorted({line[:5].title() for line in lines(1000)})
+
+
+def sides(path, **settings):
+    """The text that trains and the text that validates, with | for end-of-text."""
+    data = load_dataset(path, "byte", **settings)
+    spelt = (bytes(i if i < 256 else ord("|") for i in ids) for ids in (data.train, data.val))
+    return [text.decode() for text in spelt]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_licence_of_a_book_has_its_share_of_validation_and_no_more(tmp_path, seed):
+    book = prose(900, seed) + prose(100, seed, "LICENSE")
+    train, val = sides(write(tmp_path / "book.txt", book))
+    assert sorted((train + val).splitlines()) == sorted(book.splitlines())
+    assert len(val) == pytest.approx(len(book) / 10, rel=0.2)
+    assert sum(map(str.isupper, val.splitlines())) < 0.2 * val.count("\n")
+    tenths = {book.index(line) * 10 // len(book) for line in val.splitlines()}
+    assert len(tenths) >= 8
+
+
+@pytest.mark.parametrize("ending", [". ", " ", ""])
+def test_a_text_without_line_ends_is_sampled_all_over_too(tmp_path, ending):
+    words = lines(1000) if ending else [line.replace(" ", "") for line in lines(1000)]
+    train, val = sides(write(tmp_path / "a.txt", ending.join(words)))
+    assert Counter(train + val) == Counter(ending.join(words))
+    assert len({number // 100 for number, word in enumerate(words) if word[:20] in val}) >= 8
+
+
+def test_whole_documents_validate_where_there_are_enough(tmp_path):
+    texts = [prose(5 + seed % 20, seed) for seed in range(100)]
+    for number, text in enumerate(texts):
+        write(tmp_path / f"texts/{number:03}.md", text)
+    train, val = (side.strip("|").split("|") for side in sides(tmp_path / "texts"))
+    assert sorted(train + val) == sorted(texts)
+    assert len("".join(val)) == pytest.approx(len("".join(texts)) / 10, rel=0.2)
+    assert min(map(texts.index, val)) < 50 < max(map(texts.index, val))
+
+
+BOOK = prose(300)
+CHAPTERS = [prose(10, seed) for seed in range(60)]
+COPIES = {
+    "a second file": [BOOK, BOOK],
+    "twice in a file": [BOOK + BOOK],
+    "another edition": [BOOK, "A preface.\n" + BOOK.replace("\n", "\n\n")],
+    "an excerpt": [BOOK, BOOK[3000:9000]],
+    "documents twice": CHAPTERS * 2,
+    "some in an omnibus": [*CHAPTERS, "".join(CHAPTERS[:20])],
+}
+
+
+@pytest.mark.parametrize("kind", COPIES)
+def test_text_that_is_there_twice_lands_on_one_side(tmp_path, kind):
+    train, val = sides(write(tmp_path / "a.json", json.dumps(COPIES[kind])))
+    held_out = [line for line in val.replace("|", "").splitlines() if line]
+    assert len(held_out) > 20
+    assert sum(line in train for line in held_out) <= 0.03 * len(held_out)
+
+
+def test_a_sorted_list_gives_the_tokens_of_a_shuffled_one_in_any_format(tmp_path):
+    shuffled = random.Random(0).sample(NAMES, len(NAMES))
+    train, val = sides(write(tmp_path / "sorted.txt", "\n".join(NAMES) + "\n"))
+    assert sides(write(tmp_path / "a.txt", "\n".join(shuffled)), documents="lines") == [train, val]
+    assert sides(write(tmp_path / "a.csv", "\n".join(["text", *NAMES]))) == [train, val]
+    assert sides(write(tmp_path / "a.json", json.dumps(shuffled))) == [train, val]
+
+    trained = train.split("|")
+    assert sorted(trained + val.strip("|").split("|")) == NAMES
+    assert {name[0] for name in trained} == {name[0] for name in NAMES}
+    rises = sum(first < second for first, second in zip(trained, trained[1:]))
+    assert rises == pytest.approx(len(trained) / 2, rel=0.1)
+
+
+def test_a_list_too_large_for_one_pile_is_shuffled_as_well(tmp_path, monkeypatch):
+    monkeypatch.setattr("data.split.MOST_SHUFFLED", 500)
+    train, val = sides(write(tmp_path / "large.txt", "\n".join(NAMES[1:])))
+    assert sorted((train + val).split("|")) == NAMES[1:]
+    assert len({name[0] for name in train.split("|")[:40]}) >= 8
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [
+        NAMES,
+        NAMES[::-1],
+        ["name", *NAMES[:500], "Zoe", "", *NAMES[500:]],
+        sorted(NAMES + [name.lower() for name in NAMES]),
+        sorted(NAMES[::2]) + sorted(NAMES[1::2]),
+        sorted(NAMES, key=lambda name: (len(name), name)),
+    ],
+    ids=["sorted", "reversed", "nearly", "by code point", "two lists", "by length"],
+)
+def test_sorted_lines_are_documents_unless_told_otherwise(tmp_path, listed):
+    path = write(tmp_path / "a.txt", "\r\n".join(listed))
+    assert documents(path) == [name for name in listed if name]
+    assert documents(path, documents="whole") == ["\n".join(listed)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        BOOK,
+        "".join(f"{number:03} {line}\n" for number, line in enumerate(lines(300))),
+        "Alpha\nBeta\nGamma\n",
+        "la la la\n" * 99,
+    ],
+    ids=["prose", "numbered", "few", "repeated"],
+)
+def test_other_lines_stay_one_document(tmp_path, text):
+    assert documents(write(tmp_path / "a.txt", text)) == [text]
+
+
+def test_a_line_of_only_the_marker_separates_documents(tmp_path):
+    text = "One,\nand more.\n<|endoftext|>\n\nTwo says <|endoftext|>\n <|endoftext|> \nThree"
+    path = write(tmp_path / "a.txt", text.replace("\n", "\r\n"))
+    assert documents(path) == ["One,\nand more.", "Two says <|endoftext|>", "Three"]
+    assert documents(path, documents="whole") == [text]
+
+
+@pytest.mark.parametrize("shift", range(-15, 3))
+def test_the_marker_is_found_at_the_edge_of_a_chunk(tmp_path, monkeypatch, shift):
+    monkeypatch.setattr("data.documents.CHUNK", 100)
+    first = "a" * (100 + shift)
+    assert documents(write(tmp_path / "a.txt", f"{first}\n<|endoftext|>\n\nb")) == [first, "b"]
