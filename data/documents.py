@@ -111,8 +111,7 @@ class Corpus:
         for chunk in chunks_of(text):
             parts = [chunk] if self.mode == "whole" else between_markers(chunk)
             if by_line:
-                parts = [line for part in parts for line in part.split("\n")]
-                parts = [line if line.strip() else "" for line in parts]
+                parts = [line.rstrip() for part in parts for line in part.split("\n")]
                 self.listed_length += sum(map(len, parts))
             for number, part in enumerate(parts):
                 if number:

@@ -29,6 +29,7 @@ from .records import (
 
 COMPRESSIONS = {"gzip": rb"\x1f\x8b\x08", "bz2": rb"BZh[1-9]1AY&SY", "lzma": rb"\xfd7zXZ\0"}
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+JSON_LINES = (".jsonl", ".ndjson")
 MAX_JSON = 500_000_000  # bytes of a .json file, which is read whole
 # pandas writes NaN for a null. A tab in a string is no JSON either, but has only one meaning.
 JSON = json.JSONDecoder(parse_constant=lambda _: None, parse_int=float, strict=False)
@@ -63,7 +64,7 @@ def open_texts(
                 yield texts_of(tables.read_table(text, path, field), path, field, skipped)
             elif is_json_lines(text, suffix, field):
                 yield texts_of(read_json_lines(text, path), path, field, skipped)
-            elif suffix == ".json":
+            elif suffix in (".json", *JSON_LINES):
                 yield texts_of(read_json(text, path, field, skipped), path, field, skipped)
             else:
                 yield [text]
@@ -130,11 +131,13 @@ def check_streams(raw: IO[bytes], decompressor: type) -> None:
 
 def is_json_lines(text: TextIO, suffix: str, field: str) -> bool:
     """Many corpora are JSON Lines under another name, such as c4.json or wiki_00."""
-    if suffix in (".jsonl", ".ndjson", ".txt"):
-        return suffix != ".txt"
+    if suffix == ".txt":
+        return False
     first = text.readline(MAX_RECORD)
     has_more = text.read(1024).lstrip("\ufeff \n").startswith(("{", "[", '"'))
     text.seek(0)
+    if suffix in JSON_LINES:  # unless it is one array, or is indented
+        return first.strip() not in ("[", "{") and (has_more or not first.startswith("["))
     try:
         record = JSON.decode(first)
     except (ValueError, RecursionError):

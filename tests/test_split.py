@@ -112,9 +112,9 @@ def test_a_list_too_large_for_one_pile_is_shuffled_as_well(tmp_path, monkeypatch
     ids=["sorted", "reversed", "nearly", "by code point", "two lists", "by length"],
 )
 def test_sorted_lines_are_documents_unless_told_otherwise(tmp_path, listed):
-    path = write(tmp_path / "a.txt", "\r\n".join(listed))
+    path = write(tmp_path / "a.txt", " \r\n".join(listed))
     assert documents(path) == [name for name in listed if name]
-    assert documents(path, documents="whole") == ["\n".join(listed)]
+    assert documents(path, documents="whole") == [" \n".join(listed)]
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def detect_encoding(file: IO[bytes], path: Path, named: str = "auto") -> str:
     encoding = chardet.detect(sample, max_bytes=2 * BLOCK, prefer_superset=True)["encoding"]
 
     # A compiled or pickled string reads as text, but for the zeros in its header.
-    if encoding is None or "\0" in sample[:64].decode(encoding, "replace"):
+    if encoding is None or sample[:1024].decode(encoding, "replace").count("\0") > 1:
         raise Binary(
             f"{path} is binary, not text. Unpack it, or save it as plain text or CSV; "
             "if it is text already, give its --encoding, such as utf-8."
