@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, cast
@@ -23,7 +23,8 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 from model import Kimi, largest_logits
-from nanokimi import settings
+from nanokimi import launches, settings
+from nanokimi.backend import why_no_kernel
 from nanokimi.device import (
     device_name,
     keep_freed_memory,
@@ -33,13 +34,13 @@ from nanokimi.device import (
     total_memory,
 )
 from nanokimi.errors import UserError, plain_errors
-from nanokimi.muon import launches
-from nanokimi.muon.backend import why_no_kernel
+from nanokimi.plugins import models, optimizers
 from nanokimi.run.metrics import read_metrics
-from nanokimi.settings import checks
+from nanokimi.settings import Config, checks
+from nanokimi.settings.training import configure
 from nanokimi.util.notes import note
-from optimizer import Muon, newton_schulz, normalize
-from train import Settings, build_model, build_optimizer, train
+from optimizer import Muon, newton_schulz
+from train import Settings, train
 
 Row = dict[str, Any]  # a line of a table, by column
 Jobs = dict[str, Callable[[], Any]]
@@ -157,7 +158,7 @@ def peak_flops(device: torch.device) -> float:
     dtype = torch.float32
     if device.type == "cuda":
         shapes = [(1, 2048, 2048), (1, 4096, 4096), (1, 8192, 8192)]
-        dtype = normalize(torch.ones(1, 1, 1, device=device), eps=1).dtype
+        dtype = torch.float16 if torch.cuda.get_device_capability(device) >= (8, 0) else dtype
     rates: list[float] = []
     for shape in shapes:
         if 2 * math.prod(shape) * dtype.itemsize <= free_bytes(device) / 2 or not rates:
@@ -265,8 +266,8 @@ def time_optimizers(model: str, shapes: list[tuple[int, int]], device: torch.dev
 # ---- Training and sampling ----
 
 
-def build_kimi(cfg: Settings) -> Kimi:
-    return cast(Kimi, build_model(cfg, VOCAB_SIZE))
+def build_kimi(cfg: Config) -> Kimi:
+    return cast(Kimi, models.build(cfg.values, VOCAB_SIZE))
 
 
 def bench_training(device: torch.device) -> list[Row]:
@@ -286,7 +287,7 @@ def bench_training(device: torch.device) -> list[Row]:
             eval_interval=0,
             short_context_fraction=0,
         )
-        cfg = checks.checked(settings.load(Settings, [f"config/{config}.py"], flags))
+        cfg = checks.with_widths(configure(Settings, [f"config/{config}.py"], flags))
         last = train(cfg)
         warm = read_metrics(out_dir)[1]
     step_seconds = (last["train_seconds"] - warm["train_seconds"]) / (last["step"] - warm["step"])
@@ -331,7 +332,7 @@ def bench_sampling(device: torch.device) -> list[Row]:
 
     table = []
     for config in ("shakespeare_cpu", "shakespeare_gpu"):
-        cfg = settings.load(Settings, [f"config/{config}.py"], {"block_size": 256})
+        cfg = configure(Settings, [f"config/{config}.py"], {"block_size": 256})
         model = build_kimi(cfg).to(device).eval()
         jobs: Jobs = {"on": partial(generate, model, True), "off": partial(generate, model, False)}
         times = seconds(jobs, device)
@@ -350,7 +351,7 @@ def bench_sampling(device: torch.device) -> list[Row]:
 
 def bench_launches(device: torch.device) -> list[Row]:
     """What a step of the GPU config asks of a card. It needs none, so `device` changes nothing."""
-    cfg = settings.load(Settings, ["config/shakespeare_gpu.py"], {})
+    cfg = configure(Settings, ["config/shakespeare_gpu.py"], {})
     with torch.device("meta"):
         model = build_kimi(cfg)
         tokens = torch.zeros(cfg.batch_size, cfg.block_size, dtype=torch.long)
@@ -362,8 +363,8 @@ def bench_launches(device: torch.device) -> list[Row]:
         _, loss = model(tokens, tokens)
         loss.backward()
 
-    with_kernels = build_optimizer(model, replace(cfg, ns_backend="triton"))
-    without = build_optimizer(model, replace(cfg, ns_backend="torch"))
+    with_kernels = optimizers.build(model, cfg.values | {"ns_backend": "triton"})
+    without = optimizers.build(model, cfg.values | {"ns_backend": "torch"})
     for group in without.param_groups:
         group["ns_dtype"] = "float16"  # as on a card
     jobs: Jobs = {

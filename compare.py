@@ -15,14 +15,13 @@ import math
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import asdict
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from statistics import mean, median, stdev
 
-from data import Dataset, dataset_for
-from nanokimi import plugins, scale, settings
+from data import Dataset, DataSettings, dataset_for
+from nanokimi import scale, settings
 from nanokimi.commands import start
 from nanokimi.comparison import across, command, forecast, report, results, stats
 from nanokimi.comparison.across import Case
@@ -36,12 +35,12 @@ from nanokimi.comparison.text import format_settings, print_wrapped
 from nanokimi.comparison.trials import Trials, as_trial, data_settings, devices, working
 from nanokimi.device import keep_freed_memory
 from nanokimi.errors import UserError, plain_errors
-from nanokimi.plugins import models
+from nanokimi.plugins import models, optimizers
 from nanokimi.run import diagnosis
-from nanokimi.settings import checks
+from nanokimi.settings import Config, checks
 from nanokimi.util.notes import note
 from nanokimi.util.once import one_command
-from train import Settings, build_model, build_optimizer, train
+from train import Settings, train
 
 Datasets = dict[tuple, Dataset]  # by the settings that decide the tokens
 EXTRA_TRIALS = 6  # the most that every arm gains while some arm's best rate is not bracketed
@@ -53,7 +52,7 @@ def compare(arguments: list[str]) -> Record:
     if scale.under_torchrun():
         raise UserError("a comparison runs in one process: start it with python, not torchrun")
     options, rest = command.parse(arguments, __doc__)
-    configs, flags = settings.split_arguments(rest)
+    configs, flags = settings.split_arguments(rest, Settings, *Settings.groups)
     if options.across:
         cases = across.load_cases(options.across[0], flags, partial(swept_arms, options, configs))
         return compare_across(cases, options, arguments)
@@ -135,7 +134,7 @@ def train_arms(arms: list[Arm], options: Namespace, runs: Trials) -> list[Record
 
 def search(arm: Arm, trials: int) -> Iterator[SettingsDict]:
     """What to try next: the rate, then each swept setting in turn, then the rate again."""
-    configured = results.flattened(asdict(arm.cfg))
+    configured = results.flattened(arm.cfg.values)
     yield {name: configured[name] for name in ("learning_rate", *arm.sweeps) if name in configured}
 
     while len(arm.tried) < trials and not stats.is_bracketed(arm.curve()):
@@ -165,7 +164,7 @@ def summarise(arm: Arm) -> Record:
     row["by_rate"] = sorted(arm.curve().items())
     row["tuning"] = arm.tried
     row["finals"] = arm.finals
-    row["settings"] = asdict(changed(arm.cfg, arm.best()))
+    row["settings"] = changed(arm.cfg, arm.best()).values
     return row
 
 
@@ -194,12 +193,11 @@ def prepare(arms_by_label: dict[str, list[Arm]]) -> tuple[Trials, Datasets]:
         for cfg in candidates(arms):
             if data_settings(cfg) not in datasets:
                 with across.errors_at(label):
-                    datasets[data_settings(cfg)] = dataset_for(checks.checked(cfg))
+                    datasets[data_settings(cfg)] = dataset_for(cfg.part(DataSettings))
     for label, arms in arms_by_label.items():
         for cfg in candidates(arms):
             with across.errors_at(label):
                 try_building(cfg, datasets[data_settings(cfg)])
-    code.refuse_stale_imports()
     for data in datasets.values():  # a run that is reused would not tell of it again
         diagnosis.check_validation(data)
 
@@ -214,10 +212,10 @@ def results_of(
 ) -> Record:
     runs.check_one_text(candidates(arms))
     for arm, row in zip(arms + [arms[0]] * len(longer), rows + longer):
-        winner = checks.checked(changed(arm.cfg, row["best"]))
+        winner = changed(arm.cfg, row["best"])
         runs.refuse_edited_code(winner)
-        model = build_model(winner, datasets[data_settings(winner)].tokenizer.vocab_size)
-        row["parameters"], row["active_parameters"] = models.count_parameters(model, winner)
+        model = models.build(winner.values, datasets[data_settings(winner)].tokenizer.vocab_size)
+        row["parameters"], row["active_parameters"] = models.count_parameters(model)
 
     limit = arms[0].cfg.final_eval_tokens
     longest_split = max(len(datasets[data_settings(cfg)].val) for cfg in candidates(arms))
@@ -233,15 +231,16 @@ def results_of(
     }
 
 
-def fingerprint(cfg: Settings) -> str:
-    return dataset_for(cfg).fingerprint
+def fingerprint(cfg: Config) -> str:
+    return dataset_for(cfg.part(DataSettings)).fingerprint
 
 
-def try_building(cfg: Settings, data: Dataset) -> None:
-    cfg = checks.checked(cfg)
-    checks.check_fit(cfg, data, scale.World(cfg))
-    model = build_model(cfg, data.tokenizer.vocab_size)
-    build_optimizer(model, cfg)
+def try_building(cfg: Config, data: Dataset) -> None:
+    vocab_size = data.tokenizer.vocab_size
+    world = scale.World(cfg.part(scale.Machine), cfg.seed, cfg.batch_size * cfg.block_size)
+    checks.check_fit(cfg, len(data.train), len(data.val), vocab_size, world)
+    model = models.build(cfg.values, vocab_size)
+    optimizers.build(model, cfg.values)
     # The runs themselves are quiet, and have an eval_interval of their own.
     checks.note_idle_settings(as_trial(cfg, timed=True), model, n_ranks=1)
 
@@ -264,7 +263,7 @@ def make_arms(options: Namespace, configs: list[str], flags: SettingsDict) -> li
     arms = load_arms(Settings, recipes, configs, shared_flags, load=start.load)
 
     for name, value in optimizer_args.items():
-        for arm in arms_using(arms, name, value):
+        for arm in arms_using(arms, name):
             arm.cfg = changed(arm.cfg, {name: value})
     return arms
 
@@ -278,7 +277,7 @@ def add_sweep(arms: list[Arm], sweep: str) -> None:
     if all(arm.ignores(name) for arm in chosen):
         raise UserError(f"--sweep {sweep} would have no effect: no arm that it names uses {name}")
 
-    for arm in arms_using(chosen, name, values[0]):
+    for arm in arms_using(chosen, name):
         swept = arm.sweeps.setdefault(name, [])
         for value in values:
             if value not in swept:
@@ -287,26 +286,17 @@ def add_sweep(arms: list[Arm], sweep: str) -> None:
                 raise UserError(f"an arm's sweeps may have at most {command.MAX_SWEPT} values")
 
 
-def arms_using(arms: list[Arm], name: str, value: object) -> list[Arm]:
+def arms_using(arms: list[Arm], name: str) -> list[Arm]:
     """The arms whose model and optimizer take a setting. If no optimizer does, all of them,
     so that building one says why."""
     if name.startswith("optimizer_args."):
-        chosen = [arm for arm in arms if takes_argument(changed(arm.cfg, {name: value}))]
+        chosen = [arm for arm in arms if arm.rule.takes(name.partition(".")[2])]
     else:
         chosen = arms_with(name.partition(".")[0], arms)
         chosen = [arm for arm in chosen if not arm.ignores(name)]
     if 0 < len(chosen) < len(arms):
         note_only_for(name, chosen)
     return chosen or arms
-
-
-def takes_argument(cfg: Settings) -> bool:
-    """Whether the optimizer accepts its optimizer_args. Any small model will do for asking."""
-    try:
-        build_optimizer(build_model(Settings(), vocab_size=2), cfg)
-    except UserError as error:  # any other is for try_building() to report
-        return not isinstance(error, plugins.UnknownArgument)
-    return True
 
 
 if __name__ == "__main__":

@@ -14,20 +14,33 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from numbers import Real
 
 import torch
 from torch import Tensor, nn
 
-try:  # for speed, warnings and torch.optim.Muon's conventions. The whole method is in this file
-    from nanokimi import muon as extras
+try:  # The one seam: on a GPU, a Triton kernel stands in for `iterate` once the two have agreed.
+    from nanokimi.backend import kernel_or
 except ImportError:
-    extras = None  # type: ignore[assignment]
+    kernel_or = None  # type: ignore[assignment]
 
-Group = dict[str, Any]  # one of an optimizer's param_groups
-State = dict[str, Any]  # what an optimizer keeps for one parameter
+Group = dict  # one of an optimizer's param_groups
+State = dict  # what an optimizer keeps for one parameter
 Triples = list[tuple[float, float, float]]  # (a, b, c) for each step
 Coefficients = str | Sequence[float]  # a name in COEFFICIENTS, or one (a, b, c) for all steps
+
+
+class Defaults:
+    ns_steps: int = 5
+    ns_coefficients: Coefficients = "jordan"
+    nesterov: bool = True
+    eps: float = 1e-30  # a gradient below this counts as zero
+    adamw_eps: float = 1e-8
+    # train.py has values of its own for these four, tuned for small models, until you edit one.
+    lr: float = 1e-3
+    weight_decay: float = 0.1
+    momentum: float = 0.95
+    betas: tuple[float, float] = (0.9, 0.95)
 
 
 def iterate(G: Tensor, triples: Triples, eps: float, dtype: torch.dtype) -> Tensor:
@@ -46,14 +59,14 @@ def iterate(G: Tensor, triples: Triples, eps: float, dtype: torch.dtype) -> Tens
     return X.mT if tall else X
 
 
-def normalize(G: Tensor, eps: float, dtype: torch.dtype | None = None) -> Tensor:
+def normalize(G: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
     """Divide each matrix by its Frobenius norm, so that no singular value is above 1."""
     X = G.to(torch.promote_types(G.dtype, torch.float32))
     # By the largest entry first, so that the norm's squares neither overflow nor vanish.
     peak = X.abs().amax((1, 2), keepdim=True)
     X = X / peak.clamp(min=max(eps, torch.finfo(X.dtype).tiny))
     X = X / torch.linalg.matrix_norm(X, keepdim=True).clamp(min=1)
-    return X.to(dtype or _precision("auto", G))
+    return X.to(dtype)
 
 
 JORDAN = (3.4445, -4.7750, 2.0315)  # (a, b, c), chosen to lift small singular values fast
@@ -77,14 +90,15 @@ SCALINGS: dict[str, Callable[[int, int], float]] = {
     "original": lambda rows, cols: max(1, rows / cols) ** 0.5,
     "spectral_unclamped": lambda rows, cols: (rows / cols) ** 0.5,
 }
+TORCHS_SCALINGS = {None: "original", "match_rms_adamw": "adamw"}  # its names, in adjust_lr_fn
 
 
 def newton_schulz(
     G: Tensor,
-    steps: int = 5,
-    eps: float = 1e-30,
+    steps: int = Defaults.ns_steps,
+    eps: float = Defaults.eps,
     backend: str = "auto",
-    coefficients: Coefficients = "jordan",
+    coefficients: Coefficients = Defaults.ns_coefficients,
     dtype: str = "auto",
 ) -> Tensor:
     """Push the singular values of each (rows, cols) matrix in G towards 1."""
@@ -94,10 +108,7 @@ def newton_schulz(
     if G.numel() == 0:
         return torch.empty_like(G)
     stack = G.detach().reshape(-1, *G.shape[-2:])
-
-    # nanokimi's faster forms of `iterate` run only if they first agree with it, so an edit there,
-    # even a print, turns them off.
-    run = extras.fastest(iterate, backend) if extras else iterate
+    run = kernel_or(iterate, backend, G.device) if kernel_or is not None else iterate
     with torch.autocast("cpu" if G.is_meta else G.device.type, enabled=False):
         X = run(stack, _triples(coefficients, steps), eps, _precision(dtype, G))
     return X.contiguous().to(G.dtype).view(G.shape)
@@ -114,13 +125,13 @@ class Muon(torch.optim.Optimizer):
     def __init__(
         self,
         params: Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group],
-        lr: float | Tensor = 1e-3,
-        weight_decay: float = 0.1,
-        momentum: float = 0.95,
-        nesterov: bool = True,
-        ns_coefficients: Coefficients = "jordan",
-        eps: float = 1e-30,
-        ns_steps: int = 5,
+        lr: float | Tensor = Defaults.lr,
+        weight_decay: float = Defaults.weight_decay,
+        momentum: float = Defaults.momentum,
+        nesterov: bool = Defaults.nesterov,
+        ns_coefficients: Coefficients = Defaults.ns_coefficients,
+        eps: float = Defaults.eps,
+        ns_steps: int = Defaults.ns_steps,
         adjust_lr_fn: str | None = "unset",  # torch.optim.Muon's name for `scaling`
         *,
         backend: str = "auto",
@@ -128,8 +139,9 @@ class Muon(torch.optim.Optimizer):
         ns_dtype: str = "auto",
     ) -> None:
         if adjust_lr_fn != "unset":
-            require(extras is not None, "adjust_lr_fn needs the nanokimi package: use scaling")
-            scaling = extras.scaling_for(adjust_lr_fn, scaling)
+            theirs = _scaling({"adjust_lr_fn": adjust_lr_fn})
+            require(scaling in (None, theirs), f"{scaling=} and {adjust_lr_fn=} differ: give one")
+            scaling = theirs
         defaults = dict(
             lr=lr,
             momentum=momentum,
@@ -147,14 +159,12 @@ class Muon(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:  # type: ignore[override]
         with torch.enable_grad():
             loss = closure() if closure else None
-        if extras:
-            extras.follow_schedulers(self)  # OneCycleLR, for one, moves the momentum too
         for group in self.param_groups:
             update = self.muon_update if group["use_muon"] else self.adamw_update
-            for params in _step_batches(self, group):  # each that has a gradient, a few at a time
+            for params in batches(group):  # Muon's matrices come one shape at a time
                 grads: list = [p.grad for p in params]
                 states = [self.state[p] for p in params]
                 update(group, params, grads, states)
@@ -163,12 +173,12 @@ class Muon(torch.optim.Optimizer):
     def muon_update(
         self, group: Group, params: list[Tensor], grads: list[Tensor], states: list[State]
     ) -> None:
-        """One step of Muon. To change the rule, edit one of its three stages."""
-        directions = dict(zip(params, self.direction(group, params, grads, states)))
-        for shape, alike in _grouped(params, lambda p: matrix_shape(p, group)).items():
-            stack = torch.cat([directions[p].reshape(-1, *shape) for p in alike])
-            stack = self.orthogonalize(stack, group)
-            self.apply_update(group, alike, unstack(stack, alike), shape)
+        """One step of Muon, in three stages."""
+        shape = matrix_shape(params[0], group)
+        directions = self.direction(group, params, grads, states)
+        stack = torch.cat([direction.reshape(-1, *shape) for direction in directions])
+        stack = self.orthogonalize(stack, group)
+        self.apply_update(group, params, unstack(stack, params), shape)
 
     def direction(
         self, group: Group, params: list[Tensor], grads: list[Tensor], states: list[State]
@@ -189,7 +199,7 @@ class Muon(torch.optim.Optimizer):
             eps=group["eps"],
             backend=group["backend"],
             coefficients=group["ns_coefficients"],
-            dtype=group.get("ns_dtype", "auto"),
+            dtype=group["ns_dtype"],
         )
 
     def apply_update(
@@ -197,7 +207,7 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         """Stage 3, element by element: decay, and step. `shape` is a whole matrix's."""
         lr = float(group["lr"])
-        scale = SCALINGS[group["scaling"]](*shape)
+        scale = SCALINGS[_scaling(group)](*shape)
         torch._foreach_add_(params, params, alpha=-lr * group["weight_decay"])  # W -= lr wd W
         torch._foreach_add_(params, updates, alpha=-lr * scale)  # W -= lr scale U V^T
 
@@ -207,6 +217,8 @@ class Muon(torch.optim.Optimizer):
         """One step of AdamW, for the embeddings, the head and the vectors."""
         lr = float(group["lr"])
         beta1, beta2 = group["betas"]
+        if "max_momentum" in group and "betas" not in self.defaults:  # as under OneCycleLR,
+            beta1 = group["momentum"]  # which cycles this
         for state in states:
             state["step"] = state.get("step", 0) + 1
 
@@ -228,22 +240,25 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_addcdiv_(params, means, rms, rates)  # W += rate * mean / rms
 
     def add_param_group(self, param_group: Group) -> None:
-        if extras:
-            param_group = extras.read_group(self, param_group)
         if not param_group.get("use_muon", True):
-            param_group = {"betas": (0.9, 0.95), "eps": 1e-8, **param_group}
+            param_group = {"betas": Defaults.betas, "eps": Defaults.adamw_eps} | param_group
         super().add_param_group(param_group)  # which fills in the defaults
         group = self.param_groups.pop()  # it stays only if it passes
         check_group(group)
         self.param_groups.append(group)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if extras:
-            return extras.load_state_dict(self, state_dict, super().load_state_dict, check_group)
-        saved = [group.get("use_muon") for group in state_dict["param_groups"]]
-        fits = saved == [group["use_muon"] for group in self.param_groups]
-        require(fits, "this state was saved by another optimizer, or for other groups")
-        super().load_state_dict(state_dict)
+    def load_state_dict(self, state_dict: dict) -> None:
+        """Takes its own state, or torch.optim.Muon's."""
+        saved = state_dict["param_groups"]
+        state = state_dict["state"]
+        require(all("ns_steps" in g for g in saved), "this state was saved by another optimizer")
+        if "use_muon" not in saved[0]:  # it is torch's
+            state = {key: {"momentum": x["momentum_buffer"]} for key, x in state.items() if x}
+        saved = [self.defaults | group for group in saved]
+        for group in saved:
+            check_group(group | {"params": []})
+        self.param_groups = _regrouped(self.param_groups, saved)
+        super().load_state_dict({"state": state, "param_groups": saved})
 
 
 def split_parameters(
@@ -257,7 +272,7 @@ def split_parameters(
     """Groups for Muon(): each trainable parameter once, with the names under "param_names".
 
     Muon gets the hidden matrices, routers and experts among them. AdamW gets the vectors, which
-    are not decayed, and the embeddings and heads, whose rows belong to single tokens or classes.
+    are not decayed, and the embeddings, heads and depthwise filters, whose rows are unrelated.
     The keywords are parts of names, and any module may list its own in attributes that are called
     the same. include and exclude are parameters to keep to or leave out.
     """
@@ -266,7 +281,9 @@ def split_parameters(
     filters = {p for m in model.modules() if hasattr(m, "kernel_size") for p in m.parameters()}
     include = set(model.parameters() if include is None else include)
     exclude = set(exclude)
-    require(all(map(torch.is_tensor, include | exclude)), "give parameters, not their names")
+    is_own = include | exclude <= set(model.parameters())
+    require(is_own, "include and exclude take the model's parameters, not their names or copies")
+    require(not any(map(nn.parameter.is_lazy, include)), "run a model with lazy layers once first")
 
     groups: dict[tuple[bool, ...], Group] = {}
     for name, p in model.named_parameters():
@@ -282,21 +299,19 @@ def split_parameters(
         group["param_names"].append(name)
         if not decay:
             group["weight_decay"] = 0.0
-    if extras:
-        extras.warn_of_routing(model, list(groups.values()), include | exclude)
     return sorted(groups.values(), key=lambda group: not group["use_muon"])  # Muon's first
 
 
 def create_optimizer(
     model: nn.Module | Iterable[Group],
     optimizer: str = "muon",
-    learning_rate: float = 1e-3,
+    learning_rate: float = Defaults.lr,
     *,
-    weight_decay: float = 0.1,
+    weight_decay: float = Defaults.weight_decay,
     adamw_learning_rate: float | None = None,
-    betas: tuple[float, float] = (0.9, 0.95),
-    adamw_eps: float = 1e-8,
-    **muon_args: Any,
+    betas: tuple[float, float] = Defaults.betas,
+    adamw_eps: float = Defaults.adamw_eps,
+    **muon_args: object,
 ) -> Muon:
     """Build "muon" or "adamw" for a model, or for groups such as split_parameters makes.
 
@@ -307,8 +322,6 @@ def create_optimizer(
     require(optimizer == "muon" or "eps" not in muon_args, "eps is Muon's; AdamW's is adamw_eps")
     groups = split_parameters(model) if isinstance(model, nn.Module) else list(model)
     require(all(isinstance(g, dict) for g in groups), "give a model or groups, not parameters")
-    if extras:
-        extras.warn_of_idle_arguments(optimizer, groups, adamw_learning_rate, muon_args)
 
     adamw = dict(betas=betas, eps=adamw_eps)
     for i, group in enumerate(groups):
@@ -318,7 +331,7 @@ def create_optimizer(
         if not hidden or optimizer == "adamw":
             group = adamw | group | {"use_muon": False}
         groups[i] = dict(group)  # the caller's stay as they are
-    muon = Muon(groups, lr=learning_rate, weight_decay=weight_decay, **muon_args)
+    muon = Muon(groups, lr=learning_rate, weight_decay=weight_decay, **muon_args)  # type: ignore[arg-type]
     if optimizer == "adamw":
         muon.defaults |= adamw | {"use_muon": False}  # for groups that are added later
     return muon
@@ -343,8 +356,13 @@ def _precision(name: str, G: Tensor) -> torch.dtype:
     if G.dtype == torch.float64:
         return torch.float64
     # Once normalised, nothing is far above 1, where fp16 is 8 times as fine as bf16.
-    fp16_is_fast = G.is_cuda and (not extras or extras.has_tensor_cores(G.device))
+    fp16_is_fast = G.is_cuda and torch.cuda.get_device_capability(G.device) >= (8, 0)
     return torch.float16 if fp16_is_fast else torch.float32
+
+
+def _scaling(group: Group) -> str:
+    name = group["adjust_lr_fn"] if "adjust_lr_fn" in group else group["scaling"]
+    return TORCHS_SCALINGS.get(name, name)
 
 
 def moments(states: list[State], name: str, params: list[Tensor]) -> list[Tensor]:
@@ -364,45 +382,48 @@ def matrix_shape(p: Tensor, group: Group) -> tuple[int, int]:
 
 def unstack(stack: Tensor, params: list[Tensor]) -> list[Tensor]:
     """Views of the stack, one in the shape of each parameter."""
-    if {p.shape for p in params} == {stack.shape[1:]}:  # the same, with half as many views
-        return list(stack.contiguous().unbind())
     pieces = stack.flatten().split([p.numel() for p in params])
     return [piece.view_as(p) for piece, p in zip(pieces, params)]
 
 
 def batches(group: Group) -> Iterator[list[Tensor]]:
     """Parameters that can be updated together, few enough at a time to bound the scratch memory."""
-
-    def kind(p: Tensor) -> tuple:
-        return p.device, p.dtype, group["use_muon"] and matrix_shape(p, group)
-
-    params = [p for p in group["params"] if p.grad is not None and p.numel() > 0]
-    for p in params:
-        _check_gradient(p.grad, group)
-    for alike in _grouped(params, kind).values():
+    by_kind = defaultdict(list)
+    for p in group["params"]:
+        if p.grad is not None and p.numel() > 0:
+            _check_gradient(p.grad, group)
+            shape = matrix_shape(p, group) if group["use_muon"] else None
+            by_kind[p.device, p.dtype, shape].append(p)
+    for alike in by_kind.values():
         capacity = 2**20 if alike[0].is_cpu else 2**25  # elements: fit a cache, or fill a GPU
         n = max(1, capacity // max(p.numel() for p in alike))
         yield from (alike[i : i + n] for i in range(0, len(alike), n))
 
 
-def _step_batches(optimizer: Muon, group: Group) -> Iterable[list[Tensor]]:
-    return extras.join_batches(optimizer, batches(group)) if extras else batches(group)
-
-
-def _grouped(params: list[Tensor], key: Callable[[Tensor], tuple]) -> dict[Any, list[Tensor]]:
-    alike = defaultdict(list)
-    for p in params:
-        alike[key(p)].append(p)
-    return alike
+def _regrouped(groups: list[Group], saved: list[Group]) -> list[Group]:
+    """The parameters in the groups that their state was saved for, if both have their names."""
+    by_name = {name: p for g in groups for name, p in zip(g.get("param_names", ()), g["params"])}
+    names = [name for group in saved for name in group.get("param_names", ())]
+    if sorted(names) != sorted(by_name) or len(names) != sum(len(g["params"]) for g in groups):
+        is_alike = [g["use_muon"] for g in groups] == [g["use_muon"] for g in saved]
+        require(is_alike, "this state was saved for other groups of parameters")
+        return groups
+    rules = {name: g["use_muon"] for g in groups for name in g["param_names"]}
+    n_moved = sum(rules[name] != g["use_muon"] for g in saved for name in g["param_names"])
+    if n_moved:
+        message = f"{n_moved} of the parameters change between Muon and AdamW, to their saved rule"
+        warnings.warn(message, stacklevel=3)
+    return [{"params": [by_name[name] for name in group["param_names"]]} for group in saved]
 
 
 # ---- Which parameter is which, in anyone's model ----
 
 
 def outer_parameters(model: nn.Module) -> set[Tensor]:
-    """Those of the embeddings, the norms and the heads."""
+    """Those of the embeddings, the norms, the depthwise filters and the heads."""
     kinds = nn.Embedding | nn.EmbeddingBag | nn.LayerNorm | nn.RMSNorm
-    found = {p for m in model.modules() if isinstance(m, kinds) for p in m.parameters()}
+    modules = [m for m in model.modules() if isinstance(m, kinds) or _is_depthwise(m)]
+    found = {p for module in modules for p in module.parameters()}
     head = _head(model)
     n_outputs = {len(p) for p in head if p.ndim == 2}  # the number of tokens or classes
     tables = [m for m in model.modules() if isinstance(m, nn.Embedding)]
@@ -419,7 +440,10 @@ def _head(model: nn.Module) -> set[Tensor]:
             named.add(p)
     if named:
         return named
-    layers = [(name, module) for name, module in model.named_modules() if _mixes_channels(module)]
+    kinds = nn.Linear | nn.modules.conv._ConvNd
+    layers = [
+        (n, m) for n, m in model.named_modules() if isinstance(m, kinds) and not _is_depthwise(m)
+    ]
     linears = [(name, module) for name, module in layers if isinstance(module, nn.Linear)]
     for name, module in layers[-1:] + linears[-1:]:
         if not _block_of(name):
@@ -463,10 +487,8 @@ def _block_of(layer: str) -> str:
     return match[1] if match else ""
 
 
-def _mixes_channels(module: nn.Module) -> bool:
-    if isinstance(module, nn.modules.conv._ConvNd):
-        return module.groups == 1 or module.groups != module.in_channels
-    return isinstance(module, nn.Linear)
+def _is_depthwise(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.conv._ConvNd) and 1 < module.groups == module.in_channels
 
 
 def _named_by(model: nn.Module, argument: str, keywords: Iterable[str]) -> set[Tensor]:
@@ -488,9 +510,7 @@ def _named_by(model: nn.Module, argument: str, keywords: Iterable[str]) -> set[T
 
 
 def check_group(group: Group) -> None:
-    if extras:
-        extras.check_group(group, SCALINGS)
-    require("adjust_lr_fn" not in group, "adjust_lr_fn needs the nanokimi package: use scaling")
+    require(torch.as_tensor(group["lr"]).numel() == 1, "a tensor lr must have one element")
     for name in ("lr", "weight_decay"):
         require(0 <= group[name] < math.inf, f"{name} must be 0 or more, not {group[name]}")
     for beta in (group["momentum"], *group.get("betas", ())):
@@ -498,22 +518,32 @@ def check_group(group: Group) -> None:
     for name in ("nesterov", "use_muon", "flatten"):  # "false" would count as true
         require(not isinstance(group[name], str), f"{name} must be True or False, not text")
     require(group["eps"] > 0, f"eps must be above 0, not {group['eps']}")
+    require(_scaling(group) in SCALINGS, f"scaling or adjust_lr_fn must be in {list(SCALINGS)}")
     fits = not group["use_muon"] or all(p.ndim >= 2 for p in group["params"])
     require(fits, "Muon takes matrices: put vectors in a group with use_muon=False")
-    dtype = group.get("ns_dtype", "auto")
     _check_iteration(
-        group["ns_steps"], group["eps"], group["backend"], group["ns_coefficients"], dtype
+        group["ns_steps"],
+        group["eps"],
+        group["backend"],
+        group["ns_coefficients"],
+        group["ns_dtype"],
     )
 
 
 def _check_iteration(
     steps: int, eps: float, backend: str, coefficients: Coefficients, dtype: str
 ) -> None:
-    if extras:
-        extras.check_iteration(steps, backend, coefficients, dtype, COEFFICIENTS)
-    require(steps >= 1, f"ns_steps must be 1 or more, not {steps}")
+    require(steps in range(1, 1001), f"ns_steps must be from 1 to 1000, not {steps}")
     require(0 <= eps < math.inf, f"eps must be 0 or more, not {eps}")
-    require(extras is not None or backend != "triton", "this backend needs the nanokimi package")
+    backends = ["auto", "torch"] if kernel_or is None else ["auto", "torch", "triton"]
+    require(backend in backends, f"backend must be one of {backends}, not {backend!r}")
+    dtypes = ["auto", "float32", "bfloat16", "float16"]
+    require(dtype in dtypes, f"ns_dtype must be one of {dtypes}, not {dtype!r}")
+    if isinstance(coefficients, str):
+        is_known = coefficients in COEFFICIENTS
+    else:
+        is_known = [isinstance(x, Real) and math.isfinite(x) for x in coefficients] == [True] * 3
+    require(is_known, f"ns_coefficients must be one of {list(COEFFICIENTS)}, or three numbers")
 
 
 def _check_gradient(grad: Tensor, group: Group) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, takewhile
+from pathlib import Path
 from typing import ClassVar, Literal
 
 import torch
@@ -111,17 +112,17 @@ def write_sample(prompt: str, pieces: Iterator[str]) -> str:
 
 def load(out_dir: str = "", which: str = "best") -> tuple[nn.Module, Tokenizer]:
     """A run's model, on the CPU and ready to evaluate, and its tokenizer."""
-    saved, model = load_run(out_dir, which, k2=k2)
+    saved, model = load_run(out_dir, which)
     return model, Tokenizer.from_dict(saved.tokenizer)
 
 
 def sample(cfg: SampleSettings) -> list[str]:
     """Print the samples, and return them without the prompt."""
-    check_ranges(cfg)
+    check_ranges(vars(cfg))
     cfg = replace(cfg, prompt=read_prompt(cfg.prompt))
     if cfg.temperature == 0 and (cfg.top_k or cfg.top_p < 1):
         note("no effect: top_k and top_p (with temperature=0)")
-    saved, model = load_run(cfg.out_dir, cfg.checkpoint, cfg.model, k2)
+    saved, model = load_run(cfg.out_dir, cfg.checkpoint, cfg.model)
     print(f"loaded {saved.path}", file=sys.stderr)
     tokenizer = Tokenizer.from_dict(saved.tokenizer)
     model.to(pick_device(cfg.device))
@@ -141,9 +142,10 @@ def sample(cfg: SampleSettings) -> list[str]:
     return interact(write_samples, cfg.prompt) if cfg.interactive else write_samples(cfg.prompt)
 
 
-def closing_sample(cfg: SampleSettings, data: Dataset) -> None:
+def closing_sample(run: Path, model: str, device: str, n_tokens: int, data: Dataset) -> None:
     """After training: several documents if they are short, or else a passage."""
-    documents = whole_documents(cfg) if data.text and data.text.has_short_documents else []
+    cfg = SampleSettings(out_dir=str(run), model=model, device=device, max_new_tokens=n_tokens)
+    documents = finished_documents(cfg) if data.text and data.text.has_short_documents else []
     if data.text and documents:
         for document in documents:
             print(" / ".join(filter(None, document.splitlines())))
@@ -155,9 +157,9 @@ def closing_sample(cfg: SampleSettings, data: Dataset) -> None:
         check_sample(data, passage)
 
 
-def whole_documents(cfg: SampleSettings) -> list[str]:
+def finished_documents(cfg: SampleSettings) -> list[str]:
     """Up to N_SHOWN, since one that is empty, or does not end within the tokens, is left out."""
-    saved, model = load_run(cfg.out_dir, cfg.checkpoint, cfg.model, k2)
+    saved, model = load_run(cfg.out_dir, cfg.checkpoint, cfg.model)
     tokenizer = Tokenizer.from_dict(saved.tokenizer)
     eot = tokenizer.eot
     if eot is None:

@@ -2,11 +2,6 @@
 dataset = "python"
 tokenizer = "byte"
 
-n_layer = 2
-n_head = 2
-n_embd = 64
-block_size = 64
-
 max_iters = 200
 batch_size = 16
 warmup_iters = 20

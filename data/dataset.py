@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Literal
 
 import numpy as np
 from tqdm import tqdm
@@ -31,20 +31,15 @@ BPE_SAMPLE = 8_000_000  # bytes that a vocabulary is learnt from; each can cost 
 MAX_VOCAB_SIZE = 1 << 20
 
 
-class DataSettings(Protocol):
-    """Those of train.py's settings that decide the tokens."""
-
-    dataset: str
-    vocab_size: int
-    encoding: str
-    text_field: str
-
-    @property
-    def tokenizer(self) -> str: ...
-    @property
-    def documents(self) -> str: ...
-    @property
-    def val_split(self) -> str: ...
+@dataclass(kw_only=True)
+class DataSettings:
+    dataset: str = "python"  # a text, a table or records; a folder; "shakespeare" or "python"
+    tokenizer: Literal["byte", "char", "bpe", "gpt2"] = "bpe"  # how text becomes tokens
+    vocab_size: int = 1024  # tokens for bpe to learn; the other tokenizers fix their own
+    encoding: str = "auto"  # of the text files, where it is not detected rightly
+    text_field: str = "text"  # the column or field that holds a record's text
+    documents: Literal["auto", "lines", "whole"] = "auto"  # lines: each is one; auto: if sorted
+    val_split: Literal["spread", "end"] = "spread"  # validate on a fair sample, or the last 10%
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,13 +170,12 @@ def all_tokens(
     return load_dataset(dataset, tokenizer, 0, encoding, text_field, documents, val_split="all")
 
 
-def training_bytes(
-    dataset: str, encoding: str, text_field: str, documents: str, val_split: str
-) -> int:
+def training_bytes(cfg: DataSettings) -> int:
     """Of the training split, or 0 if it came as tokens."""
-    if nanogpt.folder_of(dataset):
+    if nanogpt.folder_of(cfg.dataset):
         return 0
-    return load_text(dataset, encoding, text_field, documents, val_split).training_bytes
+    text = load_text(cfg.dataset, cfg.encoding, cfg.text_field, cfg.documents, cfg.val_split)
+    return text.training_bytes
 
 
 def concatenate(paths: list[Path], target: Path) -> None:

@@ -3,10 +3,8 @@
 import codecs
 import io
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import groupby, pairwise
 from pathlib import Path
 from typing import TextIO
 
@@ -16,13 +14,13 @@ from nanokimi.util.text import Binary
 
 from .folders import find_files
 from .formats import open_texts, suffix_of
+from .lists import is_sorted
 from .records import NoText, listed
 
 MODES = ("auto", "lines", "whole")
 CHUNK = 1 << 16  # characters read at a time
 MARKER = "<|endoftext|>"
 MARKER_LINE = re.compile(r"^[ \t]*<\|endoftext\|>[ \t]*$", re.MULTILINE)
-FEWEST_SORTED = 15  # lines, since fewer may be in order by chance
 
 Chunk = tuple[int, str]  # the number of a document, and some of its text. It is never empty
 
@@ -78,10 +76,10 @@ class Corpus:
                 bar.update()
 
         # Source code comes with settings and test data. A dataset's README is no such excuse.
-        plain = self.plain_files
-        are_side_files = size(without_text) < size(plain) or 5 * len(without_text) <= len(plain)
-        if without_text and not are_side_files:
-            raise next(iter(without_text.values()))
+        has_records = self.n_files > len(self.plain_files)
+        data = [path for path in without_text if not path.name.endswith("lock.json")]
+        if without_text and not has_records and size(data) >= size(self.plain_files):
+            raise without_text[max(without_text, key=lambda path: size([path]))]
         if binary and not self.n_files:
             raise next(iter(binary.values()))
         for kind, files in [("binary file(s)", binary), ("file(s) without text", without_text)]:
@@ -102,15 +100,16 @@ class Corpus:
     def cut(self, text: str | TextIO, path: Path) -> Iterator[Chunk]:
         """The documents of a record's text, or of a plain file."""
         by_line = self.mode == "lines"
+        has_lines = not isinstance(text, str) or "\n" in text
         if isinstance(text, str):
             text = io.StringIO(text)
-        elif self.mode == "auto" and self.may_be_a_list(path) and is_sorted(text):
+        elif self.mode == "auto" and self.may_be_a_list(path) and is_sorted(first_lines(text)):
             by_line = True
             self.n_sorted += 1
 
         for chunk in chunks_of(text):
             parts = [chunk] if self.mode == "whole" else between_markers(chunk)
-            if by_line:
+            if by_line and has_lines:
                 parts = [line.rstrip() for part in parts for line in part.split("\n")]
                 self.listed_length += sum(map(len, parts))
             for number, part in enumerate(parts):
@@ -157,18 +156,7 @@ def between_markers(text: str) -> list[str]:
     return parts
 
 
-def is_sorted(file: TextIO) -> bool:
-    """Whether its lines are mostly in alphabetical order, or in the reverse."""
-    lines = [line.strip() for line in file.read(16 * CHUNK).split("\n")]
+def first_lines(file: TextIO) -> list[str]:
+    lines = file.read(4 * CHUNK).split("\n")
     file.seek(0)
-    keys = [sort_key(line) for line, _ in groupby(filter(None, lines))]
-    rises = sum(first < second for first, second in pairwise(keys))
-    falls = sum(first > second for first, second in pairwise(keys))
-    in_order = max(rises, falls)
-    return in_order >= max(FEWEST_SORTED, 0.85 * (rises + falls), len(keys) / 2)
-
-
-def sort_key(line: str) -> str:
-    """Without case and accents. Without digits too, or any log and numbered verse would count."""
-    letters = unicodedata.normalize("NFKD", line.casefold())
-    return re.sub(r"[\d\u0300-\u036f]", "", letters) or line
+    return lines

@@ -14,11 +14,13 @@ from nanokimi.errors import UserError
 from nanokimi.util.text import Binary, decoded, detect_encoding
 
 from . import tables
+from .lists import is_sorted
 from .records import (
     CHAT_FIELDS,
     MAX_RECORD,
     NoText,
     Record,
+    containers_in,
     find_name,
     is_same_name,
     no_field,
@@ -167,38 +169,66 @@ def read_json(text: TextIO, path: Path, field: str, skipped: Counter[str]) -> It
             "Save it as JSON Lines, a record on each line, which may have any size."
         )
     text.seek(0)
+    where = str(path)
     roots = list(json_values(text.read(), path, 1, NoText))
-    lists = [pair for root in roots for pair in lists_in(root, "", field, str(path))]
-
-    # An object's other lists are of other things, such as a chat's participants.
-    wanted = [any(has_text(item, field, str(path)) for item in items) for _, items in lists]
-    for (name, items), is_wanted in zip(lists, wanted):
-        if is_wanted or not any(wanted):
-            yield from ((f"record {number}", item) for number, item in enumerate(items, start=1))
-        elif name and items:
-            skipped[f"item(s) of the list {name!r}"] += len(items)
+    left_out = Counter[str]()
+    records = [record for root in roots for record in root_records(root, field, where, left_out)]
+    if not records and any(roots):
+        raise no_field(path, field, dict.fromkeys(fields_within(roots)))
+    skipped.update(left_out)
+    return ((f"record {number}", record) for number, record in enumerate(records, start=1))
 
 
-def lists_in(value: object, name: str, field: str, where: str) -> Iterator[tuple[str, list]]:
-    """The lists of records in a JSON value, each under its key. A lone record is a list of one."""
+def root_records(root: object, field: str, where: str, skipped: Counter[str]) -> list[object]:
+    """An array's strings are documents. An object may have a text of its own, and records too."""
+    if isinstance(root, list) and any(isinstance(item, str) for item in root):
+        return root
+    if not isinstance(root, dict) or not (name := find_name(root, field, where)):
+        return records_in(root, "", field, where, skipped)
+
+    own = root[name]
+    rest = {key: value for key, value in root.items() if key != name}
+    if isinstance(own, list) and all(isinstance(line, str) for line in own):
+        is_column = any(isinstance(x, list) and len(x) == len(own) > 1 for x in rest.values())
+        if is_column or is_sorted(own):
+            return own
+    whole = text_of(root, field, where) or ""  # a transcript has its segments beside it
+    inner = records_in(rest, "", field, where, skipped)
+    return [root, *(x for x in inner if (text_of(x, field, where) or "") not in whole)]
+
+
+def records_in(
+    value: object, name: str, field: str, where: str, skipped: Counter[str]
+) -> list[object]:
+    """Those that have the field, or are a chat, at any depth. `name` is the value's key."""
     if isinstance(value, dict):
-        own = find_name(value, field, where)
-        if own is None and has_text(value, field, where):  # it is a chat
-            own = next(key for key in value if is_same_name(key, *CHAT_FIELDS))
-        yield "", [value]
-        for key, item in value.items():
-            if key != own and isinstance(item, dict | list):
-                yield from lists_in(item, key, field, where)
-    elif isinstance(value, list) and value:
-        is_chat = not has_text(value[0], field, where) and has_text(value, field, where)
-        if is_chat:
-            yield name, [value]
-        elif not name or not isinstance(value[0], str):  # within an object, strings are tags
-            yield name, value
+        if text_of(value, field, where) is not None:
+            return [value]
+        return [x for key in value for x in records_in(value[key], key, field, where, skipped)]
+    if not isinstance(value, list) or not value:
+        return []
+    if text_of(value, field, where) and text_of(value[0], field, where) is None:  # a chat's turns
+        return [value]
+
+    found = []
+    n_lacking = 0
+    for item in value:
+        inside = Counter[str]()
+        if records := records_in(item, name, field, where, inside):
+            found += records
+            skipped.update(inside)
+        elif item is not None:
+            n_lacking += 1
+    skipped[f"record(s) without {field!r}" if found else f"item(s) of the list {name!r}"] += (
+        n_lacking
+    )
+    return found
 
 
-def has_text(record: object, field: str, where: str) -> bool:
-    return bool(text_of(record, field, where))
+def fields_within(value: object) -> Iterator[str]:
+    yield from text_fields(value)
+    for item in containers_in(value):
+        yield from fields_within(item)
 
 
 def json_values(text: str, path: Path, line: int, refusal: type[UserError]) -> Iterator[object]:

@@ -28,7 +28,7 @@ def checked_tokenizer(folder: Path, wanted: str | Tokenizer) -> Tokenizer:
     """The folder's own, which an earlier run's must equal."""
     refuse_lookalikes(folder)
     own = read_meta(folder / "meta.pkl")
-    if isinstance(wanted, Tokenizer):
+    if not isinstance(wanted, str):
         is_same = wanted.tokens[: wanted.eot] == own.tokens if own else wanted.name == "gpt2"
         if not is_same:
             raise UserError(

@@ -30,6 +30,7 @@ def texts_of(
         text = text_of(record, field, f"{path}, {place}")
         if text is not None:
             has_text = True
+            skipped[f"{field!r} field(s) nested in a record"] += n_nested(record, field, text)
             text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
             yield text if text.isascii() else SURROGATE.sub("\ufffd", text)
         elif record is not None:
@@ -64,6 +65,21 @@ def text_of(record: object, field: str, where: str) -> str | None:
     return None if name is None else ""
 
 
+def n_nested(record: object, field: str, text: str) -> int:
+    """The texts inside a record, such as its replies, that are not a part of its own."""
+    count = 0
+    for item in containers_in(record):
+        inner = item.get(field) if isinstance(item, dict) else None
+        is_new = isinstance(inner, str) and inner not in text
+        count += is_new + n_nested(item, field, text)
+    return count
+
+
+def containers_in(value: object) -> list[dict | list]:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [item for item in items if isinstance(item, dict | list)]
+
+
 def as_text(value: object) -> str | None:
     if isinstance(value, str):
         return value
@@ -72,9 +88,13 @@ def as_text(value: object) -> str | None:
     if all(isinstance(line, str) for line in value):
         return "\n".join(line.removesuffix("\n") for line in value)
     # Telegram exports a message with a link as strings and spans: {"type": "link", "text": ...}.
-    if all(isinstance(part, str) or (isinstance(part, dict) and "type" in part) for part in value):
+    if all(isinstance(part, str) or is_span(part) for part in value):
         return chat_text(value) or "".join(map(text_of_part, value))
     return chat_text(value)
+
+
+def is_span(part: object) -> bool:
+    return isinstance(part, dict) and "type" in part and len(part) <= 3
 
 
 def chat_text(turns: object) -> str | None:

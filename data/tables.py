@@ -103,7 +103,9 @@ def find_header(file: TextIO, path: Path, field: str) -> Header:
 
 def opens_with_header(file: TextIO, field: str) -> bool:
     """Excel calls a TSV .txt. Prose that is indented with tabs has empty cells."""
-    header, *rows = first_rows(file, "\t") or [[]]
+    rows = first_rows(file, "\t")
+    number = next((n for n, row in enumerate(rows[:5]) if has_name(row, field)), 0)  # below titles
+    header, *rows = rows[number:] or [[]]
     is_filled = [bool(row[0]) and len(row) == len(header) for row in rows if row]
     return width(header) > 1 and has_name(header, field) and 2 * sum(is_filled) > len(is_filled)
 

@@ -27,6 +27,7 @@ class Text:
     length: int  # in characters
     training_bytes: int
     is_list: bool  # its documents are lines, so end-of-text stands for a line end
+    has_line_ends: bool  # within its documents
     held_out: str  # what validates, in words
 
     def side(self, name: str) -> Spool[Chunk]:
@@ -68,7 +69,9 @@ def write_text(corpus: Corpus, val_split: str, folder: Path) -> None:
         held_out, sided = split(whole, length, val_split, Path(scratch))
         sides = {side: Spool[Chunk](folder / f"{side}.jsonl") for side in SIDES}
         n_bytes = dict.fromkeys(SIDES, 0)
+        has_line_ends = False
         for side, document, chunk in sided:
+            has_line_ends |= "\n" in chunk
             sides[side].write((document, chunk))
             n_bytes[side] += len(chunk.encode())
         for spool in sides.values():
@@ -81,6 +84,7 @@ def write_text(corpus: Corpus, val_split: str, folder: Path) -> None:
         length=length,
         training_bytes=n_bytes["train"],
         is_list=corpus.listed_length > length / 2,
+        has_line_ends=has_line_ends,
         held_out=held_out,
         skipped=+corpus.skipped,
     )

@@ -5,7 +5,7 @@ python docs/figures.py                            also prints the numbers that t
 
 import os
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,13 +22,16 @@ from data import load_dataset
 from data.batches import train_batch
 from docs.drawing import IMAGES, panels
 from nanokimi import settings
+from nanokimi.backend import why_no_kernel
 from nanokimi.errors import plain_errors
 from nanokimi.inspection.figures import draw_load, draw_logits
-from nanokimi.muon.backend import why_no_kernel
+from nanokimi.plugins import models, optimizers
 from nanokimi.run.metrics import read_metrics
+from nanokimi.settings import Config
+from nanokimi.settings.training import configure
 from nanokimi.util import plots
 from optimizer import newton_schulz
-from train import Settings, build_model, build_optimizer, train
+from train import Settings, train
 
 TOUR: dict[str, Any] = dict(
     tokenizer="byte", block_size=64, batch_size=16, seed=1337,
@@ -49,14 +52,14 @@ class FigureSettings:
     max_iters: int = 400  # steps in each of the training runs, 8 at least
 
 
-def metrics(cfg: Settings, **changes: Any) -> list[dict[str, Any]]:
+def metrics(cfg: Config, **changes: Any) -> list[dict[str, Any]]:
     """Train, and return the line that each step logged."""
     with TemporaryDirectory() as folder:
-        train(replace(cfg, out_dir=folder, **changes))
+        train(cfg.replace(out_dir=folder, **changes))
         return read_metrics(Path(folder))
 
 
-def singular_values(cfg: Settings) -> Figure:
+def singular_values(cfg: Config) -> Figure:
     torch.manual_seed(cfg.seed)
     U, V = (torch.linalg.qr(torch.randn(200, 200)).Q for _ in range(2))
     G = U * torch.logspace(0, -4, 200) @ V.T
@@ -78,11 +81,12 @@ def singular_values(cfg: Settings) -> Figure:
     return figure
 
 
-def last_update(cfg: Settings) -> tuple[torch.Tensor, torch.Tensor]:
+def last_update(cfg: Config) -> tuple[torch.Tensor, torch.Tensor]:
     """The gradient and the change of one hidden matrix, at the last step of a bare loop."""
     data = load_dataset(cfg.dataset, cfg.tokenizer, val_split=cfg.val_split)
-    model = build_model(cfg, data.tokenizer.vocab_size)
-    optimizer, W = build_optimizer(model, cfg), model.get_parameter("blocks.0.mlp.up")
+    model = models.build(cfg.values, data.tokenizer.vocab_size)
+    optimizer = optimizers.build(model, cfg.values)
+    W = model.get_parameter("blocks.0.mlp.up")
     for step in range(1, cfg.max_iters + 1):
         rows = torch.tensor(train_batch(data.train, cfg.block_size, cfg.batch_size, cfg.seed, step))
         optimizer.zero_grad()
@@ -94,10 +98,10 @@ def last_update(cfg: Settings) -> tuple[torch.Tensor, torch.Tensor]:
     return W.grad, W.detach() - before
 
 
-def spectrum(cfg: Settings) -> Figure:
-    cfg = replace(cfg, max_iters=cfg.max_iters // 4, learning_rate=0.005, weight_decay=0.0)
+def spectrum(cfg: Config) -> Figure:
+    cfg = cfg.replace(max_iters=cfg.max_iters // 4, learning_rate=0.005, weight_decay=0.0)
     gradient, muon = last_update(cfg)
-    _, adamw = last_update(replace(cfg, optimizer="adamw"))
+    _, adamw = last_update(cfg.replace(optimizer="adamw"))
     figure, axes = panels(1)
     curves = {"Muon's update": muon, "AdamW's update": adamw, "gradient (Muon's run)": gradient}
     for label, matrix in curves.items():
@@ -110,7 +114,7 @@ def spectrum(cfg: Settings) -> Figure:
     return figure
 
 
-def qk_clip(cfg: Settings) -> Figure:
+def qk_clip(cfg: Config) -> Figure:
     figure, (calm, hard) = panels(2)
     for axes, rate, decay in [(calm, cfg.learning_rate, cfg.weight_decay), (hard, 0.06, 0.0)]:
         runs = {}
@@ -124,7 +128,7 @@ def qk_clip(cfg: Settings) -> Figure:
     return figure
 
 
-def expert_load(cfg: Settings) -> Figure:
+def expert_load(cfg: Config) -> Figure:
     figure, both = panels(2, sharey=True)
     for axes, rate in zip(both, (0, cfg.balance_rate)):
         lines = metrics(cfg, balance_rate=rate)
@@ -136,13 +140,13 @@ def expert_load(cfg: Settings) -> Figure:
     return figure
 
 
-def latent_cache(cfg: Settings) -> Figure:
-    k2 = replace(cfg, n_head=64, head_dim=192, rope_dim=64, kv_rank=512)
+def latent_cache(cfg: Config) -> Figure:
+    k2 = cfg.replace(n_head=64, head_dim=192, rope_dim=64, kv_rank=512)
     figure, both = panels(2)
     cases = [("The tour's model", cfg, cfg.head_dim), ("K2's attention sizes", k2, 128)]
     for axes, (title, shape, value_dim) in zip(both, cases):
         cache: list[list[torch.Tensor]] = [[] for _ in range(shape.n_layer)]
-        build_model(shape, vocab_size=1).eval()(torch.tensor([[0]]), cache=cache)
+        models.build(shape.values, vocab_size=1).eval()(torch.tensor([[0]]), cache=cache)
         latent = sum(tensor.numel() for tensor in cache[0])
         ordinary = shape.n_head * (shape.head_dim + value_dim)
         names = ["every head's\nkey and value", "latent and\nrotary key"]
@@ -152,7 +156,7 @@ def latent_cache(cfg: Settings) -> Figure:
     return figure
 
 
-def triangle(cfg: Settings) -> Figure:
+def triangle(cfg: Config) -> Figure:
     from nanokimi.kernel import symmetric_product
 
     # Break the kernel's promise: in this A B, each tile holds its own number.
@@ -176,7 +180,9 @@ def triangle(cfg: Settings) -> Figure:
 
 
 def main(options: FigureSettings) -> None:
-    cfg = Settings(**TOUR, dataset=options.dataset, max_iters=max(8, options.max_iters))
+    cfg = configure(
+        Settings, [], TOUR | dict(dataset=options.dataset, max_iters=max(8, options.max_iters))
+    )
     Path(options.to).mkdir(parents=True, exist_ok=True)
     for draw in (singular_values, spectrum, qk_clip, expert_load, latent_cache, triangle):
         if draw is triangle and (reason := why_no_kernel(torch.device("cpu"))):

@@ -235,7 +235,7 @@ def time_steps() -> None:
 
 
 def main(cfg: FigureSettings) -> None:
-    checks.check_ranges(cfg)
+    checks.check_ranges(vars(cfg))
     if cfg.timing:
         return time_steps()
     Path(cfg.to).mkdir(parents=True, exist_ok=True)

@@ -97,7 +97,7 @@ def accuracy(model: Recaller, length: int) -> Tensor:
 
 
 def main(cfg: RecallSettings) -> None:
-    checks.check_ranges(cfg)
+    checks.check_ranges(vars(cfg))
     if cfg.max_iters < 1 or cfg.head_dim not in range(4, 129, 2):
         raise UserError("max_iters must be 1 or more, and head_dim an even number from 4 to 128")
     Path(cfg.to).mkdir(parents=True, exist_ok=True)

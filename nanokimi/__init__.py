@@ -1,10 +1,7 @@
-"""nanokimi as a library: `from nanokimi import Muon`. The code is in the top-level files."""
+"""nanokimi as a library: `from nanokimi import Muon`. The method is in the top-level files."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
-
-from nanokimi.util.imports import ROOT, TopLevelFinder
 
 if TYPE_CHECKING:
     from model import Kimi, ModelConfig
@@ -13,28 +10,25 @@ if TYPE_CHECKING:
     from nanokimi.scale.muon import shard_muon
     from optimizer import Muon, create_optimizer, newton_schulz, split_parameters
 
-__path__.append(str(ROOT))
-sys.meta_path.insert(0, TopLevelFinder())
-
-# Each is imported when it is first asked for.
+__all__ = [
+    "fit", "load", "compare", "Kimi", "ModelConfig", "Muon", "newton_schulz", "create_optimizer",
+    "split_parameters", "MasterWeights", "shard_muon",
+]  # fmt: skip
 _MODULES = {
-    "fit": "commands.library",
-    "load": "commands.library",
-    "Kimi": "model",
-    "ModelConfig": "model",
-    "Muon": "optimizer",
-    "newton_schulz": "optimizer",
-    "create_optimizer": "optimizer",
-    "split_parameters": "optimizer",
+    **dict.fromkeys(["fit", "load", "compare"], "commands.library"),
     "MasterWeights": "scale.masters",
     "shard_muon": "scale.muon",
 }
-__all__ = [*_MODULES, "compare"]
 
 
 def __getattr__(name: str) -> object:
-    if name in ("errors", "device", "compare"):  # the reference names these modules
+    """Each name is imported when it is first asked for."""
+    if name in ("errors", "device"):
         return import_module(f"nanokimi.{name}")
-    if name not in _MODULES:
+    if name in _MODULES:
+        return getattr(import_module(f"nanokimi.{_MODULES[name]}"), name)
+    if name not in __all__:
         raise AttributeError(f"module 'nanokimi' has no attribute {name!r}")
-    return getattr(import_module(f"nanokimi.{_MODULES[name]}"), name)
+    loader = import_module("nanokimi.loader")
+    [file] = [file for file, names in loader.EXPORTS.items() if name in names]
+    return getattr(loader.top_level(file), name)

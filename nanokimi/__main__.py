@@ -3,7 +3,7 @@
 import runpy
 import sys
 
-from nanokimi.util.imports import ROOT
+from nanokimi.loader import ROOT
 
 MODULES = {
     "train": "train",

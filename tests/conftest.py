@@ -6,7 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from nanokimi.loader import top_level
+
 ROOT = Path(__file__).parent.parent
+k2 = top_level("model")  # the modules that a run uses, for tests that patch them
+optimizer_py = top_level("optimizer")
 TINY = dict(
     n_layer=2, n_head=2, n_embd=16, block_size=16, n_experts=4, batch_size=4, max_iters=6,
     warmup_iters=2, tokenizer="char", device="cpu", sample_tokens=0, quiet=True,
@@ -44,23 +48,44 @@ def text(tmp_path):
 @pytest.fixture
 def tiny(text, tmp_path):
     """tiny(name, **changes): the settings of a run of a moment in tmp_path / name."""
-    from train import Settings
 
     def settings(name="run", **changes):
-        return Settings(
-            **{**TINY, "dataset": str(text), "out_dir": str(tmp_path / name), **changes}
-        )
+        return configured(**TINY | {"dataset": text, "out_dir": tmp_path / name} | changes)
 
     return settings
 
 
-def command(*configs, **values):
-    """The settings that train.py would make of these config files and flags."""
-    from nanokimi import settings
-    from nanokimi.run.resume import inherited_settings
+def configured(*configs, inherit=lambda _: {}, **flags):
+    """The settings of these config files and flags, whatever the amount of text."""
+    from nanokimi.settings import checks, training
     from train import Settings
 
-    return settings.load(Settings, map(str, configs), values, inherited_settings)
+    return checks.checked(training.configure(Settings, map(str, configs), flags, inherit))
+
+
+def command(*configs, **flags):
+    """The same, with those that an earlier run settles."""
+    from nanokimi.run.resume import inherited_settings
+
+    return configured(*configs, inherit=inherited_settings, **flags)
+
+
+def world_of(cfg):
+    from nanokimi import scale
+
+    return scale.join(cfg.part(scale.Machine), cfg.seed, cfg.batch_size * cfg.block_size)
+
+
+def build_model(cfg, vocab_size):
+    from nanokimi.plugins import models
+
+    return models.build(cfg.values, vocab_size)
+
+
+def build_optimizer(model, cfg):
+    from nanokimi.plugins import optimizers
+
+    return optimizers.build(model, cfg.values)
 
 
 def edited_model(folder, *edits, original="model.py"):
@@ -109,3 +134,11 @@ def arms_of(arguments):
 
     options, rest = parse(arguments, "")
     return compare.swept_arms(options, *settings.split_arguments(rest))
+
+
+def optimizer_of(params, cfg):
+    """The optimizer that the settings name, for these hidden matrices."""
+    model = torch.nn.ModuleDict({"layer": torch.nn.Module()})
+    for number, p in enumerate(params):
+        model.layer.register_parameter(f"weight_{number}", p)
+    return build_optimizer(model, cfg)

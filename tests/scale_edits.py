@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 import torch.nn.functional as F
+from conftest import world_of
 from torch import nn
 
 from model import Kimi, LatentAttention, ModelConfig
@@ -35,6 +36,15 @@ class CautiousUpdate(Muon):
         for p, update in zip(params, updates):
             agreement = torch.sigmoid(100 * p * update)  # smooth, so that no last bit decides
             p.sub_(group["lr"] * (agreement * p + update * shape[0] ** 0.5 / 4))
+
+
+class NormalisedUpdate(Muon):
+    def muon_update(self, group, params, grads, states):
+        for state in states:
+            state["count"] = state.get("count", 0) + 1
+        norms = [grad.norm(dim=(-2, -1), keepdim=True) + 1e-9 for grad in grads]  # of every row
+        scaled = [grad / norm * state["count"] for grad, norm, state in zip(grads, norms, states)]
+        super().muon_update(group, params, scaled, states)
 
 
 def k2():
@@ -122,7 +132,7 @@ class Shrinking(Bare):
 
 def plain_loop(cfg, make_model=k2, muon=Muon):
     """Three steps. Returns the whole weights, in full precision, and the last step's metrics."""
-    world = scale.join(cfg)
+    world = world_of(cfg)
     torch.manual_seed(0)
     model = world.place(make_model())
     optimizer = muon(split_parameters(model), lr=cfg.learning_rate)

@@ -8,13 +8,14 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+from conftest import configured
+
 sys.path.append(str(Path(__file__).parent))
 
 from scale_worker import Group, observed  # noqa: E402
 
 from nanokimi import device  # noqa: E402
 from nanokimi.run import Run  # noqa: E402
-from train import Settings  # noqa: E402
 
 MODEL = dict(n_layer=8, n_head=4, n_embd=256, n_experts=8, experts_per_token=2, block_size=128)
 RUN = dict(batch_size=2, gradient_accumulation_steps=4, max_iters=2, tokenizer="byte")
@@ -53,8 +54,8 @@ def measure(settings):
         if settings["alone"]:
             del os.environ["RANK"]
         values = {key: value for key, value in settings.items() if key != "alone"}
-        observed(Settings(**values | dict(n_embd=16, n_layer=2, block_size=8)))  # loads the code
-        return observed(Settings(**values)) | {"peak": peaks[3] - peaks[1]}
+        observed(configured(**values | dict(n_embd=16, n_layer=2, block_size=8)))  # loads the code
+        return observed(configured(**values)) | {"peak": peaks[3] - peaks[1]}
 
 
 def main():

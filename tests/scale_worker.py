@@ -4,13 +4,14 @@ import multiprocessing
 import os
 import signal
 import traceback
-from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from conftest import optimizer_py as optimizer
+from conftest import world_of
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -18,7 +19,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import nanokimi
-import optimizer
 import train
 from nanokimi import scale
 from nanokimi.errors import Interrupted, UserError
@@ -168,7 +168,7 @@ def overflowing(cfg, step):
 
 def failing_on_one_rank(cfg):
     """What each rank is told when a job fails on rank 1, with an error that cannot be pickled."""
-    world = scale.join(cfg)
+    world = world_of(cfg)
 
     def job():
         if world.rank == 1:
@@ -184,7 +184,7 @@ def compiled(cfg):
     """Traced and differentiated as for Inductor, without its minutes of C++."""
     torch._dynamo.reset()
     with mock.patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
-        return observed(replace(cfg, compile=True))
+        return observed(cfg.replace(compile=True))
 
 
 def example(code):

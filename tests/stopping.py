@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 
 import train
@@ -17,4 +15,4 @@ def stopped_and_resumed(cfg, after):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted, match="saved step"):
         patch.setattr(train.Run, "record", stop)
         train.train(cfg)
-    return train.train(replace(cfg, init_from="resume"))
+    return train.train(cfg.replace(init_from="resume"))

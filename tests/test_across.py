@@ -19,6 +19,7 @@ from nanokimi.comparison import figure, report, stats, trials
 from nanokimi.errors import Diverged, UserError
 from nanokimi.run import timing
 from nanokimi.settings import sizes
+from nanokimi.settings.checks import with_widths
 from nanokimi.settings.sizes import SIZES
 from nanokimi.util import plots
 
@@ -117,7 +118,7 @@ def test_a_values_own_report_is_the_ordinary_one_and_the_joint_intervals_are_wid
 
 def test_widths_left_at_zero_follow_each_value(across, calls):
     across("--across=n_embd=16,32", "--no-speedup")
-    assert {(cfg.n_embd, cfg.resolved().mlp_dim) for cfg in calls} == {(16, 32), (32, 64)}
+    assert {(cfg.n_embd, with_widths(cfg).mlp_dim) for cfg in calls} == {(16, 32), (32, 64)}
 
 
 def test_arms_that_are_behind_far_ahead_or_diverged(across, calls, capsys):
@@ -268,7 +269,7 @@ def test_sizes_come_from_the_presets_and_not_from_the_default_config(across, cal
     assert column(results, 0, "steps") == [SIZES[1].max_iters, SIZES[2].max_iters]
     for size, optimizer in product((1, 2), ("adamw", "muon")):
         first = next(cfg for cfg in kept(calls) if (cfg.size, cfg.optimizer) == (size, optimizer))
-        assert sizes.settings_for(size, "k2", optimizer).items() <= vars(first).items()
+        assert sizes.settings_for(size, "k2", optimizer).items() <= first.values.items()
     assert not any(cfg.tensorboard for cfg in calls)
     assert "--tensorboard has no effect" in capsys.readouterr().err
 

@@ -8,14 +8,14 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, edited_model, weights_of
+from conftest import ROOT, TINY, configured, edited_model, weights_of
 
 import nanokimi
 from data import baseline, kneser_ney, load_dataset
 from data.overlap import copied_share
 from nanokimi.plugins import models
 from nanokimi.run import curves, diagnosis, sampling
-from nanokimi.settings import sizes
+from nanokimi.settings import checks
 from train import train
 
 
@@ -125,7 +125,7 @@ NORM = "logits = self.head(self.norm(x))"
 )
 def test_a_model_that_sees_later_tokens_is_named(old, new, mode, tmp_path, capsys):
     shape = dict(vocab_size=20, block_size=16, n_embd=16, dropout=0.2)
-    model = models.build(edited_model(tmp_path, old, new), shape)
+    model = models.new_model(edited_model(tmp_path, old, new), shape)
     assert diagnosis.check_causal(model, 20, 16) == (mode is None)
     told = capsys.readouterr().err
     assert f"not causal: in {mode} mode" in told if mode else not told
@@ -139,13 +139,13 @@ def test_a_model_that_sees_later_tokens_is_named(old, new, mode, tmp_path, capsy
     ],
 )
 def test_other_faults_that_the_check_meets_get_a_note(old, new, words, tmp_path, capsys):
-    model = models.build(edited_model(tmp_path, old, new), dict(vocab_size=20, block_size=16))
+    model = models.new_model(edited_model(tmp_path, old, new), dict(vocab_size=20, block_size=16))
     assert diagnosis.check_causal(model, 20, 16) and words in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", models.shipped())
 def test_the_shipped_models_are_causal(name):
-    model = models.build(name, dict(vocab_size=65, block_size=64, n_layer=4, dropout=0.1))
+    model = models.new_model(name, dict(vocab_size=65, block_size=64, n_layer=4, dropout=0.1))
     assert diagnosis.check_causal(model, 65, 64)
 
 
@@ -219,7 +219,7 @@ def test_a_prompt_may_end_anywhere_in_a_word(tmp_path):
 def test_healing_draws_each_spelling_with_the_models_own_probability():
     spellings = [b"x", b"a", b"b", b"ab", b"abc", b"bd"]
     torch.manual_seed(0)
-    model = models.build("gpt2", dict(vocab_size=6, block_size=4, n_embd=8)).eval()
+    model = models.new_model("gpt2", dict(vocab_size=6, block_size=4, n_embd=8)).eval()
 
     def log_prob(*tokens):
         logits = model(torch.tensor([[0, *tokens[:-1]]]))[0][0]
@@ -255,10 +255,9 @@ def passes(cfg):
 
 
 def test_less_text_gets_fewer_tokens_and_steps_and_more_against_overfitting(chosen):
-    from train import Settings
 
     small, middle, large, usual = map(chosen, (10, 50, 300, 1000))
-    assert usual == Settings(dataset=usual.dataset)
+    assert usual == configured(dataset=usual.dataset)
     assert [cfg.vocab_size for cfg in (small, middle, large)] == [257, 257, 512]
     assert 31 < passes(chosen(20)) < 32
     assert small.max_iters < middle.max_iters and 40 < passes(small) <= 45
@@ -304,6 +303,6 @@ def test_minutes_on_a_small_text_ends_early_and_says_so(text, tmp_path, capsys, 
     flags = dict(dataset=text, minutes=600, out_dir=tmp_path / "run")
     cfg = start.load_settings(Settings, [], flags, train)
     assert cfg.size == 1 and 44 < passes(cfg) <= 45 and cfg.dropout == 0.35
-    sizes.note_small_text(cfg, 3000)
+    checks.note_small_text(cfg, 3000)
     (told,) = capsys.readouterr().err.splitlines()
     assert "ends early" in told

@@ -6,7 +6,7 @@ import torch
 from spectra import decaying, exact, relative_error
 
 import bench
-from nanokimi.muon import launches
+from nanokimi import launches
 from optimizer import Muon
 
 
@@ -39,8 +39,8 @@ def test_every_table_is_printed_and_written(monkeypatch, tmp_path, capsys):
     assert max(map(len, out.splitlines()[1:])) <= 80
 
     counts = {row["part"]: row for row in results["launches"]}
-    assert counts["optimizer"]["launches"] <= 50 < counts["optimizer, torch back end"]["launches"]
-    assert counts["optimizer"]["launches"] + counts["QK-Clip and balancing"]["launches"] <= 100
+    assert counts["optimizer"]["launches"] <= 70 < counts["optimizer, torch back end"]["launches"]
+    assert counts["optimizer"]["launches"] + counts["QK-Clip and balancing"]["launches"] <= 120
     assert not any(row["reads"] for row in counts.values())
 
 

@@ -194,3 +194,15 @@ def test_fit_takes_a_list_of_documents_and_the_run_keeps_them(fit, tmp_path, mon
     assert (
         nanokimi.fit(init_from="resume", out_dir=run.folder, max_iters=7).metrics[-1]["step"] == 7
     )
+
+
+def test_a_model_that_has_seen_no_line_end_reads_other_texts_by_lines(fit, tmp_path):
+    base = fit("base", text=NAMES, max_iters=20)
+    unsorted = tmp_path / "unsorted.txt"
+    unsorted.write_text("\n".join(sorted(NAMES, key=lambda name: name[::-1])))
+    expected = pytest.approx(base.metrics[-1]["val_loss"], rel=0.1)
+    assert base.evaluate(unsorted)["val_loss"] == expected
+    tuned = nanokimi.fit(
+        init_from=base.folder, dataset=unsorted, out_dir=tmp_path / "a", max_iters=1
+    )
+    assert tuned.metrics[0]["val_loss"] == expected

@@ -3,22 +3,20 @@
 import json
 import sys
 from copy import deepcopy
-from pathlib import Path
 
 import prodigyopt
 import pytest
 import schedulefree
 import torch
-from conftest import TINY, command, weights_of
+from conftest import TINY, build_model, build_optimizer, command, optimizer_of, weights_of
 from stopping import stopped_and_resumed
 
 import nanokimi
 import train
-from nanokimi import plugins
+from nanokimi.comparison.code import library_version
 from nanokimi.errors import UserError
 from nanokimi.run import checkpoint, signals
 from nanokimi.settings import checks
-from optimizer import Muon
 
 PACKAGE = '''import collections, pickle, torch
 calls = []
@@ -74,11 +72,6 @@ class Unruly(Plain):
         super().load_state_dict(saved)
         assert self.param_groups[0]["rule"] is abs
 
-class OneRate(Plain):
-    def step(self):
-        if len({group["lr"] for group in self.param_groups}) > 1:
-            raise RuntimeError("one rate")
-        super().step()
 class Bare(Plain):
     def __init__(self, params, lr):
         super().__init__(params, lr)
@@ -95,10 +88,6 @@ class NoZeros(Plain):
 class Objects(Plain):
     def update(self, p, state, group):
         state["helper"] = object()
-class Forgetful(Plain):
-    def update(self, p, state, group):
-        vars(self).setdefault("seen", []).append(1)
-        p -= len(self.seen) * p.grad
 class Compiled(Plain):
     def update(self, p, state, group):
         torch.compile(torch.sub, backend=function)(p, p.grad)
@@ -115,18 +104,18 @@ def package(tmp_path, monkeypatch):
 
 
 def built(cfg):
-    model = train.build_model(cfg, 20)
-    return model, train.build_optimizer(model, cfg)
+    model = build_model(cfg, 20)
+    return model, build_optimizer(model, cfg)
 
 
 def test_each_expert_is_a_matrix_of_its_own_and_a_filter_stays_whole(tiny):
     stack = torch.nn.Parameter(torch.zeros(3, 4, 5))
     stack.grad = torch.randn(3, 4, 5) * torch.tensor([1, 10, 100]).view(3, 1, 1)
-    plugins.customize(Muon([stack], 0.5), tiny(optimizer="theirs.TheirMuon")).step()
+    optimizer_of([stack], tiny(optimizer="theirs.TheirMuon", learning_rate=0.5)).step()
     torch.testing.assert_close(torch.linalg.matrix_norm(stack.detach()), torch.full((3,), 0.5))
 
-    filters = Muon([{"params": [stack], "flatten": True}])
-    optimizer = plugins.customize(filters, tiny(optimizer="theirs.Plain"))
+    filters = torch.nn.ModuleList([torch.nn.Sequential(torch.nn.Conv1d(4, 3, 5, bias=False))])
+    optimizer = build_optimizer(filters, tiny(optimizer="theirs.Plain"))
     assert [p.shape for p in optimizer.theirs.param_groups[0]["params"]] == [(3, 4, 5)]
 
 
@@ -167,38 +156,29 @@ def test_the_settings_reach_it_or_get_a_note(tiny, capsys):
 @pytest.mark.parametrize(
     "name, args, message",
     [
-        ("no_such.Class", {}, "No module named 'no_such'.*pip"),
-        ("faulty.Class", {}, "cannot import faulty: ZeroDivisionError"),
+        ("no_such.Class", {}, "No module named 'no_such'.*installed"),
+        ("faulty.Class", {}, "cannot import faulty .division by zero"),
         ("theirs.plain", {}, "theirs has no plain; did you mean Plain"),
         ("theirs.function", {}, "is no subclass of torch.optim.Optimizer"),
-        ("theirs.Plain", {"momentun": 1}, "unexpected keyword argument 'momentun'; did you mean"),
+        ("theirs.Needy", {"stepps": 1}, "unexpected keyword argument 'stepps'; did you mean"),
         ("theirs.Plain", {"all_parameters": "no"}, "is true or false"),
-        ("theirs.NoRate", {}, "takes no lr"),
-        ("theirs.Needy", {}, "missing 1 required positional argument: 'steps'"),
-        ("theirs.Broken", {}, "its first step raised KeyError: 'oops'$"),
+        ("theirs.NoRate", {}, "unexpected keyword argument 'lr'"),
+        ("theirs.Needy", {}, "missing 1 required.*'steps'"),
+        ("theirs.Broken", {}, "Broken cannot start .KeyError: 'oops'"),
         ("theirs.Normalized", {}, "add --optimizer_args.all_parameters=false"),
         ("theirs.Objects", {}, "cannot save .*helper"),
         ("prodigyopt.Prodigy", {"d0": -1}, "Invalid d0"),
     ],
 )
-def test_what_cannot_train_is_explained_before_any_work(tiny, name, args, message):
-    cfg = tiny(optimizer=name, optimizer_args=args)
-    with pytest.raises(UserError, match=f"^optimizer={name}: (?!optimizer=).*{message}"):
-        train.train(cfg)
-    assert not Path(cfg.out_dir).exists()
+def test_what_cannot_train_is_explained_by_the_first_step(tiny, name, args, message):
+    with pytest.raises(UserError, match=message):
+        train.train(tiny(optimizer=name, optimizer_args=args))
     assert not getattr(sys.modules.get("theirs"), "calls", [])
 
 
 def test_a_failure_on_the_models_own_gradients_is_explained_too(tiny):
-    with pytest.raises(UserError, match="its first step raised AssertionError: all zero"):
+    with pytest.raises(UserError, match="cannot start .AssertionError: all zero"):
         train.train(tiny(optimizer="theirs.NoZeros"))
-
-
-def test_state_that_no_state_dict_has_gets_a_note(tiny, capsys):
-    built(tiny(optimizer="theirs.Unruly", quiet=False))
-    assert "resuming" not in capsys.readouterr().err
-    built(tiny(optimizer="theirs.Forgetful", quiet=False))
-    assert "resuming will not be exact" in capsys.readouterr().err
 
 
 def test_a_library_compiles_only_if_the_run_does(tiny):
@@ -208,14 +188,8 @@ def test_a_library_compiles_only_if_the_run_does(tiny):
     assert not sys.modules["theirs"].calls
 
 
-def test_sharding_is_refused(tiny, monkeypatch):
-    monkeypatch.setattr("nanokimi.scale.under_torchrun", lambda: True)
-    with pytest.raises(UserError, match="use zero_stage=0"):
-        built(tiny(optimizer="theirs.Plain", zero_stage=1))
-
-
 def test_ranks_draw_the_same_random_numbers_in_a_step(tiny, monkeypatch):
-    monkeypatch.setattr("nanokimi.scale.under_torchrun", lambda: True)
+    monkeypatch.setattr("nanokimi.plugins.adapter.under_torchrun", lambda: True)
     drawn = []
     for rank in range(2):
         _, optimizer = built(tiny(optimizer="theirs.Plain"))
@@ -258,26 +232,23 @@ def test_a_library_does_what_it_does_on_its_own(tiny, cls, lr):
             optimizer.step()
             optimizer.zero_grad()
         getattr(optimizer, "eval", int)()
-    assert model.head.weight.mean() > train.build_model(tiny(), 20).head.weight.mean() + 1e-3
+    assert model.head.weight.mean() > build_model(tiny(), 20).head.weight.mean() + 1e-3
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("as_file", [False, True])
-def test_an_optimizer_that_takes_one_rate_gets_one(tiny, tmp_path, capsys, as_file):
-    source = "from theirs import OneRate\nall_parameters = True\n"
-    source += "def create(params, lr, weight_decay): return OneRate(params, lr)"
-    (tmp_path / "mine.py").write_text(source)
-    name = str(tmp_path / "mine.py") if as_file else "theirs.OneRate"
-    _, optimizer = built(tiny(optimizer=name, adamw_learning_rate=0.3, quiet=False))
-    assert {group["lr"] for group in optimizer.param_groups} == {tiny().learning_rate}
-    assert "no effect: adamw_learning_rate" in capsys.readouterr().err
+def test_a_class_that_finds_its_own_rate_gets_a_rate_of_one_for_all_groups(tiny):
+    _, optimizer = built(tiny(optimizer="prodigyopt.Prodigy", adamw_learning_rate=0.3))
+    assert {group["lr"] for group in optimizer.param_groups} == {1}
+    assert (
+        tiny(optimizer="theirs.Plain").learning_rate == tiny(optimizer="adadelta").learning_rate < 1
+    )
 
 
-def test_a_class_that_finds_its_own_rate_asks_for_a_rate_of_one(tiny, capsys):
-    assert plugins.own_settings("prodigyopt.Prodigy")["learning_rate"] == 1
-    assert not any(map(plugins.own_settings, ["theirs.Plain", "adadelta", "no_such.Class"]))
-    built(tiny(optimizer="prodigyopt.Prodigy", quiet=False))
-    assert "made for --learning_rate=1" in capsys.readouterr().err
+def test_an_argument_that_only_kwargs_could_take_is_named(tiny, capsys):
+    built(tiny(optimizer="theirs.Plain", optimizer_args={"momentun": 1}))
+    assert (
+        "momentun goes unchecked into **kwargs; did you mean momentum?" in capsys.readouterr().err
+    )
 
 
 def test_fine_tuning_shows_it_the_loaded_weights(tiny):
@@ -315,8 +286,11 @@ def test_a_config_file_has_a_row_for_it(tmp_path, capsys):
 
 def test_the_version_follows_the_release_and_the_source(tmp_path, monkeypatch):
     monkeypatch.setattr("importlib.metadata.packages_distributions", lambda: {"theirs": ["torch"]})
-    version = plugins.library_version.__wrapped__
+    version = library_version.__wrapped__
     before = version("theirs.Plain")
-    assert f"torch {torch.__version__.partition('+')[0]}" in before and version("soap") == ""
+    assert version("soap") == ""
+    with monkeypatch.context() as patch:
+        patch.setattr("importlib.metadata.version", lambda name: "the next")
+        assert version("theirs.Plain") != before
     (tmp_path / "theirs.py").write_text(PACKAGE + "# edited\n")
     assert version("theirs.Plain") != before

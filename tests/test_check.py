@@ -4,10 +4,10 @@ import cuda_stand_in
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import k2 as model
 from torch.torch_version import TorchVersion
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import model
 from config.models import k3
 from nanokimi import device
 from nanokimi.commands import check

@@ -14,16 +14,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TINY, arms_of, flags
+from conftest import ROOT, TINY, arms_of, build_model, configured, flags
 from markdown_it import MarkdownIt
 
 import compare
 import train
 from data import Dataset, dataset_for
-from nanokimi import settings
 from nanokimi.comparison import code, figure, folder, trials
 from nanokimi.comparison import report as compare_report
 from nanokimi.errors import Diverged, UserError
+from nanokimi.loader import load
 from nanokimi.plugins import models
 from nanokimi.run import checkpoint, report
 from nanokimi.run.metrics import read_metrics
@@ -80,7 +80,6 @@ def run(text, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(PLUGIN)
     monkeypatch.chdir(tmp_path)
     # These are slow, and each has a test of its own.
-    monkeypatch.setattr(code, "training_files", lambda _: [])
     monkeypatch.setattr(report, "plot_loss", lambda *_: None)
     monkeypatch.setattr(compare_report, "draw", lambda results, path: path.write_text("plot"))
     monkeypatch.setattr(files.os, "fsync", lambda _: None)
@@ -211,9 +210,6 @@ def test_only_what_has_changed_is_run_again(run, calls, text, monkeypatch):
         return {cfg.optimizer for cfg in calls}
 
     everything = {"adamw", "muon", "mine.py"}
-    monkeypatch.setattr(code, "training_files", lambda _: code.source_files(Path("train.py")))
-    Path("train.py").write_text("import layers")
-    Path("layers.py").write_text("width = 1")
     Path("mine.py").write_text("import rules\n" + PLUGIN)
     Path("rules.py").write_text("rule = 1")
     assert rerun("--optimizers=adamw,muon") == {"adamw", "muon"}
@@ -226,7 +222,7 @@ def test_only_what_has_changed_is_run_again(run, calls, text, monkeypatch):
     assert rerun("--grad_clip=0.123") == everything
     text.write_text(text.read_text() + "more")
     assert rerun() == everything
-    Path("layers.py").write_text("width = 2")
+    monkeypatch.setattr(code, "own_version", lambda: "upgraded")
     assert rerun() == everything
 
 
@@ -249,7 +245,10 @@ def test_a_packages_class_is_an_arm_with_its_own_start_and_version(run, calls, m
 
 
 def test_the_key_covers_the_training_code_and_not_the_reports(tiny):
-    names = {path.relative_to(ROOT).as_posix() for path in code.Code().files(tiny())}
+    names = {
+        path.relative_to(ROOT).as_posix()
+        for path in [*code.Code().files(tiny()), *code.training_files()]
+    }
     assert {"model.py", "optimizer.py", "data/batches.py", "nanokimi/kernel.py"} <= names
     assert not any("compar" in name for name in names)
 
@@ -292,7 +291,7 @@ def test_real_runs_notice_an_edited_text_without_hashing_it_again(run, text, mon
     assert len(list(Path("out/compare/runs").iterdir())) == 2
 
 
-def test_a_module_edited_after_its_import_is_not_taken_for_the_new_one(run, calls, monkeypatch):
+def test_a_module_edited_after_its_import_is_run_anew(run, calls, monkeypatch):
     Path("imported").mkdir()
     Path("imported/__init__.py").write_text("gain = 1")
     Path("mine.py").write_text("import imported\n" + PLUGIN)
@@ -301,8 +300,9 @@ def test_a_module_edited_after_its_import_is_not_taken_for_the_new_one(run, call
     try:
         run("--optimizers=mine.py", "--seeds=1")
         Path("imported/__init__.py").write_text("gain = 22")
-        with pytest.raises(UserError, match="restart Python"):
-            run("--optimizers=mine.py", "--seeds=1")
+        calls.clear()
+        run("--optimizers=mine.py", "--seeds=1")
+        assert calls and load(Path("mine.py")).imported.gain == 22
     finally:
         del sys.modules["imported"]
 
@@ -690,9 +690,7 @@ def test_a_crippled_optimizer_is_caught_in_real_training(run, monkeypatch):
     results = run("--optimizers=adamw,crippled.py", "--trials=3", *flags(n_layer=1, max_iters=10))
     adamw, crippled = results["arms"]
     assert crippled["verdict"] == "worse" and not crippled["bracketed"]
-    model = train.build_model(
-        train.Settings(**adamw["settings"]), len(set("times is.\n0123456789"))
-    )
+    model = build_model(configured(**adamw["settings"]), len(set("times is.\n0123456789")))
     assert adamw["optimizer_bytes"] == 2 * sum(p.nbytes for p in model.parameters())
 
     out = Path("out/compare")
@@ -750,15 +748,15 @@ def test_arms_start_from_the_same_weights_and_see_the_same_batches(run, monkeypa
 
 @pytest.mark.parametrize("name", ["compare.py", "compare_gpu.py"])
 def test_the_shipped_comparisons_load(name):
-    cfg = settings.load(train.Settings, [str(ROOT / "config" / name)], {})
+    cfg = configured(ROOT / "config" / name)
     with torch.device("meta"):
-        assert sum(p.numel() for p in train.build_model(cfg, 257).parameters()) < 10**7
+        assert sum(p.numel() for p in build_model(cfg, 257).parameters()) < 10**7
     assert cfg.dataset == "python" and not cfg.out_dir
 
 
 def test_the_shipped_comparison_of_models_matches_their_active_parameters():
     arms = arms_of([str(ROOT / "config/compare_models.py"), "--models=gpt2,k2"])
-    gpt2, k2 = (models.count_parameters(train.build_model(a.cfg, 65), a.cfg) for a in arms)
+    gpt2, k2 = (models.count_parameters(build_model(a.cfg, 65)) for a in arms)
     assert k2[1] == pytest.approx(gpt2[1], rel=0.03)
     manual = (ROOT / "docs/results.md").read_text(encoding="utf-8")
     assert all(f"{count:,}" in manual for count in (*gpt2, *k2))

@@ -3,22 +3,22 @@
 import random
 import time
 from collections import deque
-from dataclasses import replace
 from pathlib import Path
 
 import cuda_stand_in
 import pytest
 import torch
-from conftest import TINY, command, weights_of
+from conftest import TINY, build_model, command, weights_of, world_of
+from conftest import k2 as model
+from conftest import optimizer_py as optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-import model
-import optimizer
 from nanokimi import scale
 from nanokimi.errors import UserError
 from nanokimi.run.metrics import read_metrics
 from nanokimi.scale import graphs
-from train import build_model, train
+from nanokimi.settings.checks import with_widths
+from train import train
 
 HARD = dict(max_iters=4, dropout=0.1, qk_clip=0.5, eval_interval=2, log_interval=1)
 HARD |= dict(gradient_accumulation_steps=2, short_context_fraction=0.5)
@@ -86,8 +86,9 @@ def reads_a_list(self, x):  # which the stand-in does not notice: the replay kee
 
 
 def counts_its_calls(self, x):
-    self.calls = getattr(self, "calls", 0) + self.training
-    return x * (1 + self.calls)
+    if self.training:
+        self.calls = getattr(self, "calls", 0) + 1
+    return x * (1 + getattr(self, "calls", 0))
 
 
 def moves_a_tensor(self, x):
@@ -140,8 +141,8 @@ def test_sparse_gradients_are_left_to_eager_passes(tiny, cuda, capsys):
 
 
 def placed(tiny):
-    world = scale.World(tiny().resolved())
-    world.place(build_model(world.cfg, 9))
+    world = world_of(with_widths(tiny()))
+    world.place(build_model(tiny(), 9))
     return world, torch.randint(9, (2, 8))
 
 
@@ -172,10 +173,10 @@ def test_one_line_says_where_it_has_no_effect(tiny, capsys, monkeypatch):
     (line,) = capsys.readouterr().err.splitlines()
     assert "cuda_graph has no effect" in line and "cpu" in line
 
-    world = scale.World(tiny(cuda_graph=True))
+    world = world_of(tiny(cuda_graph=True))
     world.device = torch.device("cuda")
     for name in ("compile", "activation_checkpointing"):
-        world.cfg = tiny(cuda_graph=True, **{name: True})
+        world.machine = scale.Machine(cuda_graph=True, **{name: True})
         assert not graphs.if_asked_for(world) and f"with {name}" in capsys.readouterr().err
     monkeypatch.setattr(graphs, "under_torchrun", lambda: True)
     assert not graphs.if_asked_for(world) and "torchrun" in capsys.readouterr().err
@@ -207,7 +208,7 @@ def test_compiling_is_off_the_clock_and_every_step_is_on_it(tiny, monkeypatch, c
     monkeypatch.setattr(time, "perf_counter", lambda: sum(costs))
     monkeypatch.setattr(model.Kimi, "forward", forward)
     monkeypatch.setattr(model.Kimi, "compile", lambda self: None)
-    warmed = replace(plain, out_dir=tiny("warmed").out_dir, compile=True)
+    warmed = plain.replace(out_dir=tiny("warmed").out_dir, compile=True)
     with register_optimizer_step_post_hook(update):
         seconds = train(warmed)["train_seconds"]
     updates = sum(n for n in steps.values() if n == 4)
@@ -235,7 +236,7 @@ def test_the_warm_up_leaves_nothing_in_what_a_model_collects(tiny, monkeypatch, 
         def compile(self):
             pass
 
-    monkeypatch.setattr("train.Kimi", Collects)
+    monkeypatch.setattr(model, "Model", Collects)
     random.seed(1)
     train(plain := tiny("plain", max_iters=1))
     random.seed(1)

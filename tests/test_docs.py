@@ -3,26 +3,25 @@
 import re
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, configured
 
 import nanokimi
-from nanokimi import settings
 from nanokimi.commands.evaluate import EvaluateSettings
 from nanokimi.commands.inspect_run import InspectSettings
 from nanokimi.commands.plot import PlotSettings
+from nanokimi.settings.schema import describe, schema_of
 from sample import SampleSettings
-from train import Settings
 
 REFERENCE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_reference_lists_every_setting_and_public_name():
-    assert settings.describe(Settings) in REFERENCE
-    assert settings.describe(SampleSettings) in REFERENCE
-    assert settings.describe(EvaluateSettings) in REFERENCE
-    assert settings.describe(PlotSettings) in REFERENCE
-    assert settings.describe(InspectSettings) in REFERENCE
+    assert describe(configured().schema) in REFERENCE
+    assert describe(schema_of(SampleSettings)) in REFERENCE
+    assert describe(schema_of(EvaluateSettings)) in REFERENCE
+    assert describe(schema_of(PlotSettings)) in REFERENCE
+    assert describe(schema_of(InspectSettings)) in REFERENCE
     assert all(f"`{name}(" in REFERENCE for name in nanokimi.__all__)
 
 

@@ -8,14 +8,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import ROOT, TINY
+from conftest import k2 as model_py
 from exported import SMALL, random_model, save
 
-import model as model_py
 from data import tokenizer as tokenizers
-from nanokimi import settings
 from nanokimi.errors import UserError
 from nanokimi.export import ExportSettings, export
 from nanokimi.run import checkpoint, probe
+from nanokimi.settings.training import configure
 from train import Settings, train
 
 BYTES = tokenizers.byte_tokenizer()
@@ -45,7 +45,7 @@ def assert_refused(run, tmp_path, cause):
 def train_model(name, text, run):
     values = {key: value for key, value in TINY.items() if key != "n_experts"}
     values |= dict(model=str(name), dataset=str(text), out_dir=str(run))
-    train(settings.load(Settings, [], values))
+    train(configure(Settings, [], values))
     return run
 
 

@@ -46,6 +46,7 @@ FORMS = {
     "pipes.csv": table(delimiter="|", quoting=csv.QUOTE_ALL),
     "tabs.tsv": table(delimiter="\t"),
     "excel.txt": table(delimiter="\t").encode("utf-16"),
+    "excel with a title.txt": "Sayings\t\t\r\n" + table(delimiter="\t"),
     "title.csv": "Text,,\r\nSaved by,me,\r\n,,\r\n" + table() + ",,\r\n\r\n",
     "empty rows.csv": table().replace("\r\n", "\r\r\n"),
     "one column.csv": table(columns=["Text"], delimiter=";"),
@@ -176,6 +177,42 @@ def test_an_object_gives_its_own_text_and_that_of_its_records(tmp_path, indent):
     assert documents(path) == ["Why?", "One", "Two"]
     write(path, json.dumps([thread, {"text": "Three"}], indent=indent))
     assert documents(path) == ["Why?", "Three"]
+    assert skipped(path) == {"'text' field(s) nested in a record": 2}
+
+
+SHAPES = {
+    "account": {"chats": {"list": [{"messages": [{"type": "message", "text": x}]} for x in "ab"]}},
+    "columns": {"id": [1, 2], "text": ["a", "b"]},
+    "by key": {"7": {"text": "a"}, "8": {"text": "b"}},
+    "entities": [{"text": x, "entities": [{"type": "plain", "text": x}]} for x in "ab"],
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_records_are_found_wherever_a_json_file_keeps_them(tmp_path, shape):
+    path = write(tmp_path / "a.json", json.dumps(SHAPES[shape]))
+    assert documents(path) == ["a", "b"] and not skipped(path)
+
+
+def test_an_objects_own_text_is_read_once_and_its_other_strings_are_counted(tmp_path):
+    content = {"text": "a b", "segments": [{"text": "a"}, {"text": " b"}], "poems": ["x", "y"]}
+    path = write(tmp_path / "a.json", json.dumps(content))
+    assert documents(path) == ["a b"] and skipped(path) == {"item(s) of the list 'poems'": 2}
+    letters = list("abcdefghijklmnopqrstuvwxyz")
+    assert documents(write(path, json.dumps({"text": letters}))) == letters  # a sorted list
+    assert documents(write(path, json.dumps({"text": ["b", "a"]}))) == ["b\na"]
+
+
+def test_a_table_is_no_side_file_of_its_readme_but_a_list_of_users_is_of_the_chats(tmp_path):
+    for number in range(9):
+        write(tmp_path / f"{number}.md", "About")
+    write(tmp_path / "package-lock.json", json.dumps({"name": "x" * 999}))
+    assert documents(tmp_path) == ["About"] * 9
+    write(tmp_path / "users.csv", "id,name\n" + "1,Ann\n" * 999)
+    with pytest.raises(UserError, match="users.csv has no text"):
+        documents(tmp_path)
+    write(tmp_path / "general/day.json", json.dumps([{"text": "Hi"}]))
+    assert documents(tmp_path)[-1] == "Hi"
 
 
 def test_a_list_that_is_left_out_is_counted(tmp_path):

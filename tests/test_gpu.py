@@ -1,16 +1,15 @@
 """Training on an NVIDIA GPU. The kernel's own GPU tests are in test_kernel.py."""
 
 import warnings
-from dataclasses import replace
 
 import pytest
 import torch
 from spectra import decaying, exact, relative_error
 
 import sample
+from nanokimi.backend import why_no_kernel
 from nanokimi.commands import check
 from nanokimi.errors import UserError
-from nanokimi.muon.backend import why_no_kernel
 from optimizer import newton_schulz
 from train import train
 
@@ -35,9 +34,9 @@ def test_training_follows_the_cpu_and_moves_back_to_it(tiny, changes):
     on_gpu = train(cfg)["val_loss"]
     assert on_gpu == pytest.approx(train(tiny("cpu", **shared))["val_loss"], abs=0.05)
     assert sample.load(cfg.out_dir)[0].head.weight.device.type == "cpu"
-    moved = replace(cfg, init_from="resume", max_iters=30, compile=False, dtype="auto")
-    assert train(replace(moved, device="cpu"))["val_loss"] < on_gpu
-    assert train(replace(moved, max_iters=40))["val_loss"] < on_gpu
+    moved = cfg.replace(init_from="resume", max_iters=30, compile=False, dtype="auto")
+    assert train(moved.replace(device="cpu"))["val_loss"] < on_gpu
+    assert train(moved.replace(max_iters=40))["val_loss"] < on_gpu
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float16", "float32"])

@@ -87,12 +87,6 @@ def test_it_stays_off_the_clock(tiny, monkeypatch):
     assert train(tiny(inspect_interval=2))["train_seconds"] < 1000 < now[0]
 
 
-def test_an_old_config_may_have_a_variable_of_that_name(tmp_path):
-    (tmp_path / "old.py").write_text("inspect_interval = 7\nmax_iters = 3 * inspect_interval")
-    cfg = command(tmp_path / "old.py")
-    assert (cfg.max_iters, cfg.inspect_interval) == (21, 0)
-
-
 @pytest.mark.parametrize(
     ("optimizer", "hidden", "rest"),
     [("muon", "Muon", "AdamW"), ("sgd", "sgd", "sgd"), ("soap", "soap", "AdamW")],

@@ -4,18 +4,18 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, TINY
+from conftest import ROOT, TINY, configured
 from k3_reference import OFF
 from scale_worker import Group, observed, stopped
 from torch.testing import assert_close
 
 import nanokimi
-from nanokimi import settings
 from nanokimi.errors import Interrupted, UserError
 from nanokimi.export import ExportSettings, export
 from nanokimi.run import checkpoint, report
 from nanokimi.run.metrics import read_metrics
 from nanokimi.run.resume import inherited_settings
+from nanokimi.settings.training import configure
 from train import Settings, train
 
 
@@ -27,7 +27,7 @@ def k3(text, tmp_path, monkeypatch):
     def load(name, **changes):
         values = TINY | dict(model="k3", dataset=str(text), out_dir=str(tmp_path / name))
         values |= dict(block_size=20, max_iters=4, final_eval_tokens=200)
-        return settings.load(Settings, [], values | changes, inherited_settings)
+        return configure(Settings, [], values | changes, inherited_settings)
 
     return load
 
@@ -76,11 +76,6 @@ def test_half_precision_follows_fp32(k3):
         assert loss == pytest.approx(expected, abs=0.05), changes
 
 
-def on_a_rank(values):
-    """A class of settings that was made for a plug-in cannot be sent to another process."""
-    return train(settings.load(Settings, [], values))
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loopback device")
 def test_every_zero_stage_takes_the_steps_of_one_process(k3, tmp_path):
     hard = dict(n_layer=3, attn_res_layers=1, batch_size=3, gradient_accumulation_steps=2)
@@ -92,7 +87,7 @@ def test_every_zero_stage_takes_the_steps_of_one_process(k3, tmp_path):
     try:
         for stage in range(4):
             cfg = k3(f"stage{stage}", **hard, zero_stage=stage, activation_checkpointing=stage == 3)
-            ranks(on_a_rank, {k: v for k, v in vars(cfg).items() if k != "config_files"})
+            ranks(train, cfg)
             assert_close(weights(cfg), weights(alone), rtol=0, atol=2e-4)
     finally:
         ranks.close()
@@ -119,8 +114,8 @@ def test_sizes_that_do_not_fit_are_refused(k3, changes, message):
 
 def test_each_variant_of_the_ablation_turns_on_one_part():
     def parts(variant):
-        cfg = settings.load(Settings, ["config/k3_ablation.py", str(variant)], {})
-        names = vars(cfg).keys() - vars(Settings()).keys() - {"config_files"}
+        cfg = configure(Settings, ["config/k3_ablation.py", str(variant)], {})
+        names = cfg.values.keys() - configured().values.keys()
         return {name for name in names if getattr(cfg, name)}
 
     folder = ROOT / "config" / "k3_parts"

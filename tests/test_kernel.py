@@ -5,14 +5,17 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+from conftest import edited_optimizer
 from spectra import decaying, exact, relative_error
 
 import optimizer
+from nanokimi import backend
 from nanokimi.errors import UserError
-from nanokimi.muon import backend, fast
+from nanokimi.loader import load
 from optimizer import Muon, newton_schulz
 
 triton = pytest.importorskip("triton", reason="Triton exists for Linux only")
@@ -23,7 +26,8 @@ has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8
 def fresh_kernel(monkeypatch, interpreted):
     """Triton reads TRITON_INTERPRET when a kernel is defined."""
     monkeypatch.setenv("TRITON_INTERPRET", str(int(interpreted)))
-    monkeypatch.setattr(backend, "chosen", {})
+    monkeypatch.setattr(backend, "agreed", set())
+    monkeypatch.setattr(backend, "refused", {})
     return importlib.reload(importlib.import_module("nanokimi.kernel"))
 
 
@@ -61,10 +65,8 @@ def test_only_the_lower_triangle_is_computed(kernel, device):
 
 @pytest.mark.parametrize("shape", [(70, 70), (2, 40, 130), (130, 40)])
 def test_a_whole_muon_step_by_symmetric_products(kernel, device, shape, monkeypatch):
-    newton_schulz(torch.ones(2, 2))  # the probe, which is in torch
     monkeypatch.setattr(backend, "MAX_FUSED_SIDE", 39)  # the interpreter is slow on large ones
     monkeypatch.setattr(kernel, "fused_newton_schulz", None)
-    monkeypatch.setattr(fast, "symmetric_product", None)  # torch's must not be used
     p = torch.nn.Parameter(torch.zeros(shape, device=device))
     p.grad = decaying(*shape).to(device)
     Muon([p], lr=1, backend="triton").step()
@@ -73,11 +75,10 @@ def test_a_whole_muon_step_by_symmetric_products(kernel, device, shape, monkeypa
 
 
 @pytest.mark.parametrize("coefficients", optimizer.COEFFICIENTS)
-@pytest.mark.parametrize("iterate", [fast.plain_iteration, fast.gram_iteration])
-def test_fp16_stays_stable_on_a_decaying_spectrum(kernel, device, iterate, coefficients):
+def test_fp16_stays_stable_on_a_decaying_spectrum(kernel, device, coefficients):
     G = decaying(1, 64, 256)
     triples = (optimizer.COEFFICIENTS[coefficients] * 5)[:5]
-    X = iterate((G / G.norm()).to(device).half(), triples, kernel.symmetric_product)
+    X = backend.by_products(G.to(device), triples, 1e-30, torch.float16, kernel.symmetric_product)
     assert torch.linalg.svdvals(X.float()).max() < 1.25
     assert relative_error(X, newton_schulz(G.double(), coefficients=coefficients)) < 0.06
 
@@ -119,9 +120,7 @@ def test_one_launch_takes_a_stack_of_awkward_gradients(kernel, device, monkeypat
     rank_one = G[:, :1] @ G[:1]
     stack = torch.stack([G * 1e-25, G * 1e37, rank_one, 0 * G]).to(device)
     before = stack.clone()
-    monkeypatch.setattr(
-        backend, "require_kernel", lambda name, *_: getattr(kernel, name)
-    )  # no trial run
+    newton_schulz(G.to(device), backend="triton")  # the check
     launches = []
     kernel.fused_kernel.add_pre_run_hook(lambda *args, **kwargs: launches.append(1))
     tiny, huge, lifted, zero = newton_schulz(stack, backend="triton")
@@ -137,61 +136,65 @@ def test_the_fused_kernel_keeps_the_gradients_dtype(kernel, device):
     assert X.dtype == torch.float16 and relative_error(X, exact(G, 2)) < 1e-3
 
 
-@pytest.mark.parametrize("kernel_is_faster, scale", [(True, 1), (False, 1), (True, 2)])
-def test_auto_takes_the_fused_kernel_if_it_is_right_and_faster(
-    kernel, device, monkeypatch, recwarn, kernel_is_faster, scale
-):
-    calls = []
-
-    def plain(G, *_):
-        calls.append("plain")
-        return G
-
-    def fused(G, *_):
-        calls.append("fused")
-        return scale * G
-
-    faster = "fused" if kernel_is_faster else "plain"
-    monkeypatch.setattr(kernel, "fused_newton_schulz", fused)
-    monkeypatch.setattr(backend.time, "perf_counter", lambda: sum(1 + (c != faster) for c in calls))
-    zeros = torch.zeros(2, 4, 4, device=device)  # on which a wrong kernel would look right
-    backend.run("auto", plain, zeros, [optimizer.JORDAN], 1e-30, torch.float16)
-    calls.clear()
-    backend.run("auto", plain, zeros, [optimizer.JORDAN], 1e-30, torch.float16)
-    assert calls == [faster if scale == 1 else "plain"]
-    assert any("differs from torch" in str(w.message) for w in recwarn) == (scale == 2)
+@pytest.fixture
+def launches(kernel, monkeypatch):
+    """The stacks that reach the fused kernel, where `auto` takes it as it does on a new card."""
+    stacks = []
+    fused = kernel.fused_newton_schulz
+    monkeypatch.setattr(backend, "is_default_on", lambda device: True)
+    monkeypatch.setattr(
+        kernel, "fused_newton_schulz", lambda G, *x: stacks.append(G) or fused(G, *x)
+    )
+    return stacks
 
 
-def choose(X, calls):
-    def trial(product):
-        calls.append(product)
-        return product(X, X.mT)
+def test_auto_takes_the_kernel_once_it_has_agreed_on_real_matrices(launches, device, capsys):
+    G = decaying(2, 5, 9).to(device)
+    assert not newton_schulz(0 * G).any() and not launches
+    for _ in range(3):
+        assert relative_error(newton_schulz(G), exact(G)) < 0.01
+    assert len(launches) == 1 + 3 and all(torch.equal(stack, G) for stack in launches)
+    assert not capsys.readouterr().err
 
-    return backend.choose("auto", X, trial, fast.symmetric_product)
 
-
-@pytest.mark.parametrize("kernel_is_faster", [True, False])
-def test_auto_races_each_shape_once_and_keeps_the_faster(
-    kernel, device, monkeypatch, kernel_is_faster
-):
-    X, calls = decaying(1, 8, 16).to(device), []
-    faster = (kernel if kernel_is_faster else fast).symmetric_product
-    clock = lambda: sum(1 if product is faster else 2 for product in calls)  # noqa: E731
-    monkeypatch.setattr(backend.time, "perf_counter", clock)
-    assert choose(0 * X, calls) is fast.symmetric_product and not calls
-    assert choose(X, calls) is faster
-    calls.clear()
-    assert choose(X, calls) is faster and not calls
+NORM = "    X = X / torch.linalg.matrix_norm(X, keepdim=True).clamp(min=1)\n"
 
 
 @pytest.mark.parametrize(
-    "broken, reason",
-    [(lambda A, B: 2 * A @ B, "differs from torch"), (lambda A, B: 1 / 0, "division by zero")],
+    "edit",
+    [
+        ("X = a * X + B @ X", "X = a * X + 1.00001 * B @ X"),
+        ("for a, b, c in triples:", "for a, b, c in triples[:4]:"),
+        (NORM, "    X[:, 12:] = 0\n" + NORM),  # which no smaller matrix shows
+    ],
 )
-def test_auto_warns_about_a_bad_kernel_and_uses_torch(kernel, device, monkeypatch, broken, reason):
-    monkeypatch.setattr(kernel, "symmetric_product", broken)
-    with pytest.warns(UserWarning, match=reason):
-        assert choose(decaying(1, 8, 16).to(device), []) is fast.symmetric_product
+def test_an_edited_loop_runs_as_written_and_one_line_says_so(
+    launches, device, tmp_path, capsys, edit
+):
+    mine = load(Path(edited_optimizer(tmp_path, *edit)))
+    for shape in [(2, 16, 16), (2, 20, 30)]:
+        G = torch.randn(shape, device=device)
+        assert torch.equal(mine.newton_schulz(G), mine.newton_schulz(G, backend="torch"))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "is edited" in line and not launches
+    with pytest.raises(UserError, match="is edited"):
+        mine.newton_schulz(G, backend="triton")
+
+
+@pytest.mark.parametrize(
+    "broken, reason", [(lambda G: 2 * G, "differs from torch"), (lambda G: 1 / 0, "division by")]
+)
+def test_a_kernel_that_is_wrong_or_cannot_compile_is_tried_once(
+    launches, kernel, device, monkeypatch, capsys, broken, reason
+):
+    monkeypatch.setattr(
+        kernel, "fused_newton_schulz", lambda G, *_: broken(launches.append(G) or G)
+    )
+    for shape in [(4, 4), (5, 9), (4, 4)]:
+        G = torch.randn(shape, device=device)
+        assert torch.equal(newton_schulz(G), newton_schulz(G, backend="torch"))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert reason in line and len(launches) == 1
 
 
 def test_asking_for_the_kernel_says_why_it_cannot_run(monkeypatch):

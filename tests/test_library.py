@@ -10,27 +10,15 @@ import torch
 import torch.nn.functional as F
 from conftest import ROOT, TINY, command, contents
 
-import model
 import nanokimi
-import optimizer
 from nanokimi.commands import evaluate, library
 from nanokimi.errors import UserError
-from nanokimi.util import sources
 
 
 @pytest.fixture
 def trained(text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return nanokimi.fit(**TINY | dict(tokenizer="bpe", vocab_size=270), dataset=text)
-
-
-def test_each_class_exists_once():
-    import nanokimi.data.batches
-
-    from data import batches
-
-    assert nanokimi.Muon is optimizer.Muon and nanokimi.Kimi is model.Kimi
-    assert sys.modules["nanokimi.data.batches"] is batches
 
 
 def test_fit_resolves_settings_as_the_command_line_does(text, tmp_path):
@@ -44,12 +32,6 @@ def test_fit_resolves_settings_as_the_command_line_does(text, tmp_path):
     assert longer.metrics[-1]["step"] == 8
     with pytest.raises(UserError, match="did you mean n_layer"):
         nanokimi.fit(n_layers=2)
-
-
-def test_fit_refuses_to_train_code_that_has_been_edited_since_its_import(monkeypatch):
-    monkeypatch.setitem(sources.as_imported, ROOT / "model.py", b"as it was")
-    with pytest.raises(UserError, match="model.py was edited.*restart"):
-        nanokimi.fit()
 
 
 def test_fit_returns_what_load_does(trained):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
@@ -11,11 +10,11 @@ from conftest import ROOT, TINY, command, edited_model, weights_of
 
 import nanokimi
 import sample
-from nanokimi import settings
 from nanokimi.errors import UserError, plain_errors
 from nanokimi.plugins import models
 from nanokimi.run import checkpoint
-from train import Settings, train
+from nanokimi.settings.schema import describe
+from train import train
 
 BIGRAM = """
 from dataclasses import dataclass, field
@@ -61,7 +60,7 @@ def test_gpt2_has_the_logits_of_transformers():
 
     torch.manual_seed(0)
     sizes = dict(vocab_size=50, n_layer=2, n_head=4, n_embd=32)
-    model = models.build("gpt2", sizes | {"block_size": 24}).eval()
+    model = models.new_model("gpt2", sizes | {"block_size": 24}).eval()
     renames = {
         "position_embed": "wpe", "embed": "wte", "blocks": "h", "attn_norm": "ln_1",
         "mlp_norm": "ln_2", "norm": "ln_f", "qkv": "c_attn", "attn.out": "attn.c_proj",
@@ -111,9 +110,9 @@ def test_a_models_fields_are_its_settings(bigram, tmp_path):
     cfg = command(*files)
     assert (cfg.widths, cfg.shift) == ((4, 6), -2)
     assert command(model=bigram, shift="none").shift is None
-    assert not {"n_experts", "activation"} & {item.name for item in fields(cfg)}
-    assert "--widths=(8, 8)" in settings.describe(type(cfg))
-    assert "of the two layers" in settings.describe(type(cfg))
+    assert not {"n_experts", "activation"} & set(cfg.values)
+    assert "--widths=(8, 8)" in describe(cfg.schema)
+    assert "of the two layers" in describe(cfg.schema)
     with pytest.raises(UserError, match="did you mean widths"):
         command(model=bigram, width=3)
     with pytest.raises(UserError, match="no setting 'widths'"):
@@ -149,7 +148,7 @@ def test_a_users_own_error_keeps_its_traceback(tiny, bigram, mistake, kind):
         with pytest.raises(kind), plain_errors():
             sample.load(cfg.out_dir)
         with pytest.raises(kind), plain_errors():
-            train(replace(cfg, init_from="resume", max_iters=7))
+            train(cfg.replace(init_from="resume", max_iters=7))
 
 
 def test_a_run_alone_never_makes_a_model_file_run(tiny, bigram, tmp_path, monkeypatch):
@@ -223,9 +222,9 @@ def test_a_cache_with_wrong_positions_is_noticed(tiny, tmp_path, capsys):
     assert capsys.readouterr().err.count("disagree") == 1
 
 
-def test_settings_made_in_python_take_the_models_fields(tiny):
+def test_a_run_stores_its_models_fields_and_no_others(tiny):
     cfg = tiny(model="gpt2")
-    assert isinstance(cfg, Settings) and train(cfg)["step"] == 6
+    assert train(cfg)["step"] == 6
     written = json.loads(Path(cfg.out_dir, "config.json").read_text())
     assert "bias" in written and "n_experts" not in written
     assert checkpoint.find(cfg.out_dir).model_config["n_embd"] == 16

@@ -5,13 +5,12 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
-from conftest import weights_of
+from conftest import weights_of, world_of
 from stopping import stopped_and_resumed
 
 import nanokimi
 import train
 from data import dataset_for
-from nanokimi import scale
 from nanokimi.run import checkpoint
 from nanokimi.scale import packing
 
@@ -67,7 +66,7 @@ def test_the_eval_weights_are_validated_and_saved(tiny, averaging, monkeypatch):
     assert training.equal(heads[-1])
 
     trained = nanokimi.load(cfg.out_dir)
-    again = train.evaluate(trained.model, dataset_for(cfg), scale.World(cfg), cfg.block_size)
+    again = train.evaluate(trained.model, dataset_for(cfg), world_of(cfg), cfg.block_size)
     assert again["val_loss"] == result["val_loss"]
     flat = dict(decay_fraction=0, **averaging)  # so that a longer run begins as a shorter one
     short = train.train(tiny("short", max_iters=3, **flat))

@@ -14,6 +14,7 @@ from conftest import ROOT, TINY, weights_of
 import nanokimi
 from nanokimi import Kimi, ModelConfig, Muon
 from nanokimi.errors import Interrupted, UserError
+from nanokimi.loader import top_level
 
 TEXT = "".join(f"{n} mal {n} ist {n * n}, größer.\n" for n in range(100))
 
@@ -186,11 +187,8 @@ def test_compare_shows_spectra_and_reuses_what_it_may(capsys, monkeypatch):
     assert adamw.lines[0].get_ydata()[10] < 0.4 < 0.6 < halved.lines[0].get_ydata()[10]
 
 
-def test_compare_spells_its_keywords_as_flags_and_is_still_the_script(monkeypatch):
-    from nanokimi.compare import search
-
-    assert nanokimi.compare.search is search
-    monkeypatch.setattr(nanokimi.compare, "compare", lambda words: words)
+def test_compare_spells_its_keywords_as_flags(monkeypatch):
+    monkeypatch.setattr(top_level("compare"), "compare", lambda words: words)
     sweep = {"momentum": [0.9, 0.95], "muon:optimizer_args.betas": [(0.1, 0.2)]}
     assert nanokimi.compare("a.py", models=["k2", Tied], sweep=sweep, speedup=True, seeds=2) == [
         "a.py",

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import warnings
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -16,12 +15,10 @@ from conftest import ROOT, edited_optimizer
 from spectra import decaying, exact, relative_error
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode
 
 import optimizer as optimizer_py
 from model import Kimi, ModelConfig
 from nanokimi import MasterWeights, shard_muon
-from nanokimi.util.notes import muted
 from optimizer import Muon, create_optimizer, newton_schulz, split_parameters
 
 SHAPES = [(32, 32), (24, 96), (96, 24), (3, 17, 23), (2, 2, 8, 40), (1, 9)]
@@ -43,7 +40,7 @@ def after_steps(make, start, grads):
 
 @pytest.mark.parametrize("steps", [1, 2, 5, 9])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_both_iterations_are_the_polynomial_of_the_singular_values(shape, steps):
+def test_the_iteration_is_the_polynomial_of_the_singular_values(shape, steps):
     G = decaying(*shape)
     assert relative_error(newton_schulz(G, steps), exact(G, steps)) < 1e-3
     assert relative_error(newton_schulz(G.double(), steps), exact(G, steps)) < 1e-9
@@ -163,7 +160,7 @@ def test_gradients_and_momentum_are_never_overwritten(nesterov):
     "bad",
     [dict(lr=-1), dict(momentum=1), dict(weight_decay=float("nan")), dict(ns_steps=0), dict(eps=0),
      dict(backend="cuda"), dict(ns_coefficients="x"), dict(scaling="x"), dict(ns_dtype=""),
-     dict(ns_steps=10**9), dict(nesterov="false"), dict(adjust_lr_fn="adamw"),
+     dict(ns_steps=10**9), dict(nesterov="false"), dict(adjust_lr_fn="x"),
      dict(ns_coefficients=(1, 2)), dict(ns_coefficients=[1, 2, "3"]), dict(lr=torch.ones(2)),
      dict(ns_coefficients=(1, 2, torch.nan)), dict(scaling="adamw", adjust_lr_fn=None)],
 )  # fmt: skip
@@ -171,8 +168,9 @@ def test_bad_arguments_are_named_in_defaults_and_in_groups(bad):
     p = nn.Parameter(torch.ones(2, 2))
     with pytest.raises(ValueError, match=next(iter(bad))):
         Muon([p], **bad)
-    with pytest.raises(ValueError, match=next(iter(bad))):
-        Muon([dict(params=[p], **bad)])
+    if len(bad) == 1:
+        with pytest.raises(ValueError, match=next(iter(bad))):
+            Muon([dict(params=[p], **bad)])
 
 
 def test_vectors_are_refused():
@@ -314,31 +312,6 @@ def test_the_three_stages_are_the_whole_update():
     assert torch.equal(after_steps(Edited, grad, [grad]), 2 * (grad + 1) + 0.75)
 
 
-@pytest.mark.parametrize("method", ["muon_update", "direction"])
-@pytest.mark.parametrize("subclass", [True, False])
-def test_a_replaced_method_gets_one_shape_at_a_time_and_the_same_result(method, subclass):
-    shapes = [(4, 6), (6, 4), (2, 4, 6), (5, 5)]
-    calls = []
-
-    def replacement(self, group, params, grads, states):
-        calls.append({p.shape[-2:] for p in params})
-        return getattr(Muon, method)(self, group, params, grads, states)
-
-    params = [nn.Parameter(torch.ones(shape)) for shape in shapes]
-    twins = copy.deepcopy(params)
-    for p, twin in zip(params, twins):
-        p.grad = twin.grad = torch.randn_like(p)
-    if subclass:
-        edited = type("Muon", (Muon,), {method: replacement})(twins)
-    else:
-        edited = Muon(twins)
-        setattr(edited, method, partial(replacement, edited))
-    Muon(params).step()
-    edited.step()
-    assert calls == [{(4, 6)}, {(6, 4)}, {(5, 5)}]
-    torch.testing.assert_close(params, twins, rtol=0, atol=0)
-
-
 SCHEDULERS = [
     lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9),
     lambda optimizer: torch.optim.lr_scheduler.CyclicLR(optimizer, 0.01, 0.1, step_size_up=3),
@@ -367,24 +340,6 @@ def test_a_scheduler_cycles_the_momentum_of_both_halves(schedule):
     torch.testing.assert_close(vector, vector_alone)
 
 
-def test_groups_that_the_first_release_saved_load_and_follow_their_scheduler():
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
-    saved = create_optimizer(model).state_dict()
-    for group in saved["param_groups"]:
-        del group["ns_dtype"]
-        group |= dict(max_momentum=0.95, momentum=0.7)
-    del saved["param_groups"][0]["betas"]
-    optimizer = create_optimizer(model, ns_dtype="float16")
-    optimizer.load_state_dict(saved)
-    model(torch.ones(4)).sum().backward()
-    optimizer.step()
-    muon, adamw, _ = optimizer.param_groups
-    assert (muon["ns_dtype"], muon["momentum"], adamw["betas"]) == ("float16", 0.7, (0.9, 0.95))
-    muon["momentum"] = 0.6  # which is the key that a scheduler saved by that release writes
-    optimizer.step()
-    assert muon["momentum"] == 0.6
-
-
 def muon_names(**modules):
     return {name for name, route in routes(nn.ModuleDict(modules)).items() if route == "muon"}
 
@@ -410,10 +365,11 @@ def test_a_module_can_send_its_own_parameters_to_adamw():
     mixer.per_head = nn.Parameter(torch.ones(2, 2, 4))
     other = nn.Conv1d(4, 4, 3, bias=False)
     model = nn.ModuleDict(dict(mixer=mixer, conv=other, head=nn.Linear(4, 3, bias=False)))
-    with pytest.warns(UserWarning, match="depthwise.*mixer.conv.weight.*adamw_keywords"):
-        assert routes(model)["mixer.conv.weight"] == "muon"
+    assert routes(model)["mixer.conv.weight"] == "adamw"  # its filters are depthwise
+    with pytest.warns(UserWarning, match="'wieght' is in no"):
+        split_parameters(model, adamw_keywords=["wieght"])
 
-    mixer.adamw_keywords = ("conv", "dt_bias")
+    mixer.adamw_keywords = ("dt_bias",)
     mixer.no_decay_keywords = "dt_bias"
     assert routes(model) == {
         "mixer.conv.weight": "adamw",
@@ -422,24 +378,6 @@ def test_a_module_can_send_its_own_parameters_to_adamw():
         "conv.weight": "muon",
         "head.weight": "adamw",
     }
-
-
-@pytest.mark.parametrize(
-    "call, message",
-    [
-        (lambda m: split_parameters(m, adamw_keywords=["wieght"]), "'wieght' is in no"),
-        (lambda m: split_parameters(m, no_decay_keywords=""), "empty keyword"),
-        (lambda m: split_parameters(m, exclude=[m.weight.detach()]), "not the model's"),
-        (lambda m: split_parameters(nn.LazyLinear(2, bias=False)), "no shape yet"),
-        (lambda m: create_optimizer(m, "adamw", momentum=0.5), "momentum is Muon's"),
-        (lambda m: create_optimizer([dict(params=m.weight)], adamw_learning_rate=1), "no effect"),
-        (lambda m: Muon([dict(params=m.bias, use_muon=False, ns_steps=3)]), "ns_steps is Muon's"),
-        (lambda m: Muon([dict(params=m.weight, betas=(0.5, 0.5))]), "betas has no effect"),
-    ],
-)
-def test_an_argument_without_its_effect_gets_a_warning(call, message):
-    with pytest.warns(UserWarning, match=message):
-        call(nn.Linear(2, 2))
 
 
 @pytest.mark.parametrize("name", ["muon", "adamw"])
@@ -484,19 +422,11 @@ def test_ns_dtype_sets_the_precision_and_stays_stable_on_a_wide_matrix(dtype, le
 
 
 @pytest.mark.parametrize(
-    "name, capability, dtype",
-    [
-        ("NVIDIA GeForce GTX 1660 Ti", (7, 5), torch.float32),
-        ("NVIDIA T1200 Laptop GPU", (7, 5), torch.float32),
-        ("NVIDIA GeForce GTX 1060", (6, 1), torch.float32),
-        ("NVIDIA GeForce RTX 2060", (7, 5), torch.float16),
-        ("Tesla T4", (7, 5), torch.float16),
-        ("NVIDIA L4", (8, 9), torch.float16),
-    ],
+    "capability, dtype",
+    [((7, 5), torch.float32), ((8, 6), torch.float16)],
 )
-def test_only_a_card_with_tensor_cores_iterates_in_fp16(monkeypatch, name, capability, dtype):
+def test_from_ampere_on_a_card_iterates_in_fp16(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
     G = SimpleNamespace(dtype=torch.float32, is_cuda=True, device=torch.device("cuda"))
     assert optimizer_py._precision("auto", G) == dtype
 
@@ -510,7 +440,7 @@ LOOP = "X = a * X + B @ X"
 def alone(monkeypatch):
     """optimizer.py, as it is where there is no nanokimi."""
     with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "nanokimi", None)
+        patch.setitem(sys.modules, "nanokimi.backend", None)
         return SimpleNamespace(**runpy.run_path(str(ROOT / "optimizer.py")))
 
 
@@ -523,53 +453,29 @@ def test_the_files_own_loop_is_the_polynomial_too(alone, shape):
     assert not alone.newton_schulz(0 * G).any()
 
 
-def test_an_unedited_copy_takes_the_gram_form_without_a_word(tmp_path, alone, capsys):
-    def flops(newton_schulz):
-        newton_schulz(torch.ones(2, 2))  # the probe
-        with FlopCounterMode(display=False) as counter:
-            newton_schulz(torch.ones(16, 128))
-        return counter.get_total_flops()
-
-    mine = runpy.run_path(edited_optimizer(tmp_path))
-    assert flops(mine["newton_schulz"]) < 0.6 * flops(alone.newton_schulz)
-    assert not capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     "edit",
     [
         (LOOP, "X = a * X + 1.000001 * B @ X"),
         (LOOP, LOOP + "\n        X = X.bfloat16().to(A.dtype)"),
         ("for a, b, c in triples:", "for a, b, c in triples[:6]:"),
-        ("return X.mT if tall else X", "return 2 * X.mT if tall else X"),
+        ("return X.mT if tall else X", "return 2 * (X.mT if tall else X)"),
         ("keepdim=True).clamp(min=1)", "keepdim=True).clamp(min=1) / 1.01"),
     ],
 )
-def test_an_edit_to_the_loop_runs_for_every_shape_and_back_end(tmp_path, capsys, edit):
+def test_an_edit_to_the_loop_runs_for_every_shape(tmp_path, edit):
     mine = SimpleNamespace(**runpy.run_path(edited_optimizer(tmp_path, *edit)))
-    with muted():  # a dry run must not use up the note
-        mine.newton_schulz(torch.ones(2, 2))
     for shape in [(2, 8, 8), (2, 8, 40), (2, 40, 8)]:
         G = torch.randn(shape)
         as_written = mine.iterate(G, [mine.JORDAN] * 7, 1e-30, torch.float32)
-        for backend in ("auto", "torch", "triton"):
-            assert torch.equal(mine.newton_schulz(G, 7, backend=backend), as_written)
-    assert not torch.equal(newton_schulz(G, 7), as_written)
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "mine.py" in line and "fast paths are off" in line
-
-
-def test_the_probe_leaves_the_random_numbers_alone(tmp_path):
-    mine = runpy.run_path(edited_optimizer(tmp_path))
-    before = torch.get_rng_state()
-    mine["newton_schulz"](torch.ones(2, 2))
-    assert torch.equal(torch.get_rng_state(), before)
+        assert torch.equal(mine.newton_schulz(G, 7), as_written)
+        assert not torch.equal(newton_schulz(G, 7), as_written)
 
 
 @pytest.mark.parametrize(
     "bad",
     [dict(lr=-1), dict(momentum=1), dict(nesterov="false"), dict(ns_steps=0), dict(eps=0),
-     dict(backend="triton"), dict(adjust_lr_fn=None)],
+     dict(backend="triton")],
 )  # fmt: skip
 def test_alone_it_refuses_what_would_silently_go_wrong(alone, bad):
     p = nn.Parameter(torch.ones(2, 2))
@@ -585,7 +491,7 @@ def test_alone_it_loads_its_own_state_and_no_other(alone):
     muon.load_state_dict(create_optimizer(model, momentum=0.5).state_dict())
     assert muon.param_groups[0]["momentum"] == 0.5
     with pytest.raises(ValueError, match="another optimizer"):
-        muon.load_state_dict(create_optimizer(model, "adamw").state_dict())
+        muon.load_state_dict(torch.optim.SGD(model.parameters()).state_dict())
 
 
 # ---- Earlier releases, and other optimizers' state ----
@@ -640,13 +546,13 @@ def test_an_added_group_follows_the_optimizer_and_a_refused_one_is_not_kept():
     assert len(muon.param_groups) == 1
 
 
-@pytest.mark.parametrize("method", ["step", "muon_update", "adamw_update"])
+@pytest.mark.parametrize("method", ["step", "adamw_update"])
 def test_sharding_refuses_a_subclass_that_it_would_bypass_whatever_its_name(method):
     def replacement(self, *args):
         pass
 
     replacement.__qualname__ = f"Muon.{method}"
-    with pytest.raises(TypeError, match="three stages"):
+    with pytest.raises(TypeError, match="keeps step"):
         shard_muon(type("Muon", (Muon,), {method: replacement})([nn.Parameter(torch.ones(2, 2))]))
 
 

@@ -1,7 +1,6 @@
 """A user's model, however it is written or edited, is saved as it trained. So is a call of fit."""
 
 import random
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -87,7 +86,7 @@ def test_the_copy_has_a_file_of_the_users_that_is_called_data_py(fit):
     assert (trained.folder / "code" / "data.py").read_text() == "gain = 2"
 
 
-def test_an_edited_module_elsewhere_is_run_again_or_named(fit, tmp_path, monkeypatch):
+def test_an_edited_module_elsewhere_is_run_again(fit, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     Path("models").mkdir()
     Path("models/far.py").write_text(
@@ -98,15 +97,6 @@ def test_an_edited_module_elsewhere_is_run_again_or_named(fit, tmp_path, monkeyp
         Path("gains.py").write_text(f"a = {gain}")
         losses.add(fit(model="models/far.py").metrics[-1]["val_loss"])
     assert len(losses) == 2
-
-    Path("held.py").write_text("a = 1")
-    __import__("held")  # as a notebook's cell would, so that it is not ours to drop
-    Path("models/far.py").write_text("import held\n" + BIGRAM)
-    fit(model="models/far.py")
-    Path("held.py").write_text("a = 22")
-    with pytest.raises(UserError, match="held.py was edited.*restart"):
-        fit(model="models/far.py")
-    del sys.modules["held"]
 
 
 def test_post_init_is_applied_once(fit):

@@ -50,15 +50,16 @@ def test_installed_it_works_in_an_unrelated_folder(wheel, tmp_path, text):
     assert run(sys.executable, "-c", program).startswith(str(site))
     assert sorted(path.name for path in work.iterdir()) == ["model.py", "out"]
 
-    (work / "mine.py").write_text("from nanokimi.model import Model, ModelConfig")
+    (work / "models").mkdir()
+    (work / "models/mine.py").write_text("from model import Model, ModelConfig")
     (work / "data.py").write_text("theirs = True")
     program = f"""
 import sys, data, nanokimi
-for name in ("k2", "mine.py"):
+for name in ("k2", "models/mine.py"):
     trained = nanokimi.fit(**{TINY}, dataset={str(text)!r}, model=name)
     assert type(trained.model) is nanokimi.Kimi
     assert trained.generate("1", 3) and trained.evaluate({str(text)!r})
-assert callable(nanokimi.compare) and callable(nanokimi.compare.search)
+assert callable(nanokimi.compare)
 assert sys.modules["data"].theirs and not {{"model", "train", "config"}} & set(sys.modules)
 """
     run(sys.executable, "-c", program)

@@ -1,17 +1,17 @@
 import traceback
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from conftest import build_model, build_optimizer, optimizer_of, world_of
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import train
-from nanokimi import plugins, scale
 from nanokimi.errors import Interrupted, UserError
+from nanokimi.loader import load
+from nanokimi.plugins import optimizers
 from nanokimi.run import checkpoint
-from optimizer import Muon
 
 LR, DECAY, MOMENTUM = 0.03, 0.4, 0.8
 SHAPES = [(7, 4), (4, 7), (3, 7, 4), (5, 5)]  # the stack is batched with the first
@@ -124,7 +124,7 @@ def test_a_shipped_plugin_follows_its_rule(tiny, rule, shapes, changes):
     params = [torch.nn.Parameter(torch.tensor(W)) for W in starts]
     muon = dict(momentum=MOMENTUM, nesterov=True, ns_steps=5, ns_coefficients="jordan")
     cfg = tiny(optimizer=rule.__name__, learning_rate=LR, weight_decay=DECAY, **muon, **changes)
-    optimizer = plugins.customize(Muon(params, LR, weight_decay=DECAY), cfg)
+    optimizer = optimizer_of(params, cfg)
     for step in range(9):
         for p, G in zip(params, grads):
             p.grad = torch.tensor(G[step])
@@ -165,8 +165,8 @@ def test_resuming_is_exact(tiny, monkeypatch, name):
 
 
 def built(cfg):
-    model = train.build_model(cfg, 20)
-    return model, train.build_optimizer(model, cfg)
+    model = build_model(cfg, 20)
+    return model, build_optimizer(model, cfg)
 
 
 def held(optimizer):
@@ -207,7 +207,7 @@ def test_the_groups_say_what_each_parameter_is_so_that_muon_can_take_them(tiny, 
 all_parameters = True
 def create(params, lr, weight_decay, momentum):
     return Muon(params, lr, weight_decay, momentum)"""
-    same = dict(adamw_learning_rate=0.1, beta1=0.9)
+    same = dict(learning_rate=0.02, adamw_learning_rate=0.1, beta1=0.9)
     model, optimizer = built(tiny(optimizer=plugin(source), **same))
     for group in optimizer.param_groups:
         assert list(map(id, map(model.get_parameter, group["param_names"]))) == list(
@@ -245,14 +245,13 @@ def test_our_own_arguments_reach_their_half(tiny):
 @pytest.mark.parametrize(
     "name, args, message",
     [
-        ("muon", {"scaling": "big"}, "must be one of"),
+        ("muon", {"scaling": "big"}, "scaling.* must be in"),
         ("muon", {"eps": 1}, "'eps'.*adamw_eps"),
         ("adam", {"weight_decay": 1}, "--weight_decay"),
         ("lion", {"lr": 1}, "--learning_rate"),
-        ("lion", {"beta1": (0, 9)}, r"optimizer_args.beta1 must be a number, not \(0, 9\)"),
-        ("soap", {"beta2": "high"}, "beta2 must be a number"),
-        ("soap_muon", {"scaling": [1]}, "scaling must be text"),
-        ("adam", {"capturable": True}, "optimizer=adam: .*capturable"),
+        ("lion", {"beta1": (0, 9)}, r"optimizer_args={'beta1': \(0, 9\)}"),
+        ("soap", {"beta2": "high"}, "not supported.*high"),
+        ("soap_muon", {"scaling": [1]}, "unhashable.*scaling"),
     ],
 )
 def test_an_argument_that_would_mislead_is_refused(tiny, name, args, message):
@@ -263,9 +262,9 @@ def test_an_argument_that_would_mislead_is_refused(tiny, name, args, message):
 @pytest.mark.parametrize("overflow", [False, True])
 def test_loss_scaling_steps_both_parts_or_neither(tiny, overflow):
     cfg = tiny(optimizer="normuon", dtype="float16")
-    world = scale.join(cfg)
-    model = world.place(train.build_model(cfg, 20))
-    optimizer = world.place_optimizer(train.build_optimizer(model, cfg))
+    world = world_of(cfg)
+    model = world.place(build_model(cfg, 20))
+    optimizer = world.place_optimizer(build_optimizer(model, cfg))
     before = [p.clone() for p in model.parameters()]
     world.scaler.scale(sum(p.sum() for p in model.parameters())).backward()
     assert model.norm.weight.grad[0] == 2**16
@@ -300,14 +299,14 @@ def test_a_torch_class_gets_decoupled_decay(tiny):
 
 
 def test_every_torch_class_descends_or_is_refused(tiny):
-    start = train.build_model(tiny(), 20).head.weight
+    start = build_model(tiny(), 20).head.weight
     for name in (n for n, x in vars(torch.optim).items() if isinstance(x, type)):
-        cfg = tiny(optimizer=f"torch.optim.{name.upper()}", learning_rate=0.01, weight_decay=0)
+        values = dict(optimizer=f"torch.optim.{name.upper()}", learning_rate=0.01, weight_decay=0)
         if name in ("LBFGS", "SparseAdam", "Muon", "Optimizer"):
             with pytest.raises(UserError, match="does not fit: it"):
-                built(cfg)
+                tiny(**values)
         else:
-            assert (descend(cfg)["head.weight"] > start).all(), name
+            assert (descend(tiny(**values))["head.weight"] > start).all(), name
 
 
 @pytest.mark.parametrize(
@@ -315,7 +314,7 @@ def test_every_torch_class_descends_or_is_refused(tiny):
     [
         ("x = 1", {}, "mine.py: the file must define create"),
         ("def create(params, lr, weight_decay): raise ValueError('no')", {}, "mine.py: no$"),
-        ("def create(params, lr, weight_decay, rank): pass", {}, "missing.*'rank'"),
+        ("def create(params, lr, weight_decay, rank): pass", {}, "rank has no default"),
         ("def create(params, lr, weight_decay, rank): pass", {"rnak": 1}, "unexpected.*'rnak'"),
         (PASSES_ON, {"damping": 1}, "unexpected keyword argument 'damping'"),
         ("def create(params, lr, weight_decay): pass", {}, "must return a torch.optim.Optimizer"),
@@ -365,18 +364,15 @@ def test_a_plugin_in_utf16_imports_the_module_beside_it(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["normuon", "cautious_muon"])
-def test_ns_dtype_reaches_the_plugins_that_are_built_on_muon(name):
-    muon = dict(momentum=0.9, nesterov=True, ns_steps=5, ns_coefficients="jordan")
-    own = dict(optimizer=name, optimizer_args={}, learning_rate=LR, weight_decay=DECAY)
-    cfg = SimpleNamespace(ns_backend="auto", **muon, **own, ns_dtype="bfloat16")
-    optimizer = plugins.customize(Muon([torch.nn.Parameter(torch.ones(2, 2))]), cfg)
+def test_ns_dtype_reaches_the_plugins_that_are_built_on_muon(tiny, name):
+    _, optimizer = built(tiny(optimizer=name, ns_dtype="bfloat16"))
     assert optimizer.param_groups[0]["ns_dtype"] == "bfloat16"
-    assert not plugins.ignores(name, "ns_dtype")
-    assert plugins.ignores("lion", "ns_dtype")
+    assert "ns_dtype" not in optimizers.unused_settings(optimizers.rule_for(name), {})
+    assert "ns_dtype" in optimizers.unused_settings(optimizers.rule_for("lion"), {})
 
 
 def test_soap_muon_takes_zero_and_tiny_gradients_expert_by_expert():
-    create = plugins.read_plugin(plugins.shipped()["soap_muon"]).create
+    create = load(optimizers.shipped()["soap_muon"]).create
     W = torch.nn.Parameter(torch.zeros(3, 8, 2))
     optimizer = create([W], lr=1, weight_decay=0, momentum=0.9, scaling="original")
     W.grad = torch.eye(8, 2) * torch.tensor([0, 1e-20, 1e3]).view(3, 1, 1)
@@ -389,7 +385,7 @@ def test_soap_muon_takes_zero_and_tiny_gradients_expert_by_expert():
 
 @pytest.mark.parametrize("name", ["soap", "soap_muon"])
 def test_soap_keeps_float64_off_an_apple_gpu(name):
-    soap = plugins.read_plugin(plugins.shipped()[name])
+    soap = load(optimizers.shipped()[name])
     made = set()
 
     class Watch(TorchDispatchMode):

@@ -1,15 +1,21 @@
 """An optimizer's settings follow from what it trains, never from its file's name."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import command, edited_optimizer, weights_of
+from conftest import (
+    build_model,
+    build_optimizer,
+    command,
+    edited_optimizer,
+    optimizer_py,
+    weights_of,
+)
 
-from nanokimi import plugins
 from nanokimi.errors import UserError
-from train import build_model, build_optimizer, train
+from nanokimi.plugins import optimizers
+from train import train
 
 SGD = "import torch\ndef create(params, lr, weight_decay): return torch.optim.SGD(params, lr)\n"
 
@@ -31,28 +37,24 @@ def written(path: Path, source: str) -> str:
 def test_a_file_gets_the_recipe_of_what_it_trains(tmp_path, declaration, twin, size):
     rows = "per_optimizer = {'muon': {'beta1': 0.1}, 'adamw': {'beta1': 0.2}}"
     config = written(tmp_path / "config.py", rows)
-    expected = asdict(command(config, optimizer=twin, size=size))
+    expected = command(config, optimizer=twin, size=size).values
     for name in ("mine.py", "muon.py", "adamw.py"):
         file = written(tmp_path / name, SGD + declaration)
-        assert asdict(command(config, optimizer=file, size=size)) == expected | {"optimizer": file}
+        assert command(config, optimizer=file, size=size).values == expected | {"optimizer": file}
 
 
-def test_a_class_gets_the_recipe_of_what_it_trains_and_the_run_says_what(tiny, capsys):
+def test_a_class_gets_the_recipe_of_what_it_trains():
     name = "torch.optim.Muon"
-    assert plugins.recipe(name, {}) == "muon"
+    assert optimizers.rule_for(name).recipe == "muon"
     flag = {"optimizer_args.all_parameters": True}
     everything = command(optimizer=name, size=1, **flag)
     assert everything.learning_rate == command(optimizer="adamw", size=1).learning_rate
-
-    cfg = tiny(optimizer=name, quiet=False)
-    build_optimizer(build_model(cfg, 8), cfg)
-    assert "trains the hidden matrices, and AdamW the rest" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "sgd", "lion", "torch.optim.Muon"])
 def test_an_unknown_argument_has_its_own_error(tiny, optimizer):
     cfg = tiny(optimizer=optimizer, optimizer_args={"nonsense": 1})
-    with pytest.raises(plugins.UnknownArgument, match="nonsense"):
+    with pytest.raises(UserError, match="nonsense"):
         build_optimizer(build_model(cfg, 8), cfg)
 
 
@@ -97,6 +99,7 @@ def test_an_edit_to_any_part_of_the_copy_takes_effect(tiny, tmp_path, edit, chan
     def after_a_step(cfg):
         model = build_model(cfg, 8)
         optimizer = build_optimizer(model, cfg)
+        torch.manual_seed(0)
         for p in model.parameters():
             p.grad = torch.randn_like(p)
         optimizer.step()
@@ -128,7 +131,7 @@ def test_a_run_resumes_with_the_routing_that_it_began_with(tiny, tmp_path, monke
     model = written(tmp_path / "tabled.py", BARE_TABLE)
     same = dict(model=model, optimizer=optimizer, min_lr_fraction=1, adamw_learning_rate=0.1)
     with monkeypatch.context() as patch:
-        patch.setattr("optimizer._bare_tables", lambda *_: set())
+        patch.setattr(optimizer_py, "_bare_tables", lambda *_: set())
         train(tiny("whole", max_iters=4, **same))
         train(tiny("parted", max_iters=2, **same))
     train(tiny("parted", max_iters=4, init_from="resume", **same))

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -54,18 +53,18 @@ def test_overwriting_keeps_the_old_run_until_the_new_one_has_saved(cfg, tmp_path
     source = shutil.copytree(cfg.out_dir, tmp_path / "source")
     (checkpoint.find(source).path / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(UserError, match="damaged"):
-        train(replace(cfg, overwrite=True, init_from=str(source)))
+        train(cfg.replace(overwrite=True, init_from=str(source)))
     with pytest.raises(Diverged, match="still holds the earlier run"):
-        train(replace(cfg, overwrite=True, learning_rate=1e9))
+        train(cfg.replace(overwrite=True, learning_rate=1e9))
     monkeypatch.setattr(checkpoint, "save_file", lambda *_: open("/no/room", "w"))  # noqa: SIM115
     with pytest.raises(UserError, match="could not save"):
-        train(replace(cfg, overwrite=True))
+        train(cfg.replace(overwrite=True))
     assert contents(cfg.out_dir) == before
 
 
 def test_a_kill_at_any_rename_while_overwriting_leaves_one_whole_run(cfg, tmp_path, monkeypatch):
     old = shutil.copytree(cfg.out_dir, tmp_path / "old")
-    new = replace(cfg, overwrite=True, seed=2, max_iters=1)
+    new = cfg.replace(overwrite=True, seed=2, max_iters=1)
     found = []
     for survived in range(99):
         shutil.rmtree(cfg.out_dir), shutil.copytree(old, cfg.out_dir)
@@ -102,10 +101,10 @@ def test_overwriting_never_deletes_what_it_reads(cfg, tmp_path):
     for reads in (dict(model="alias/code/model.py"), dict(dataset="alias/code/train.py")):
         paths = {name: str(tmp_path / path) for name, path in reads.items()}
         with pytest.raises(UserError, match="would delete .*, which this run reads"):
-            train(replace(cfg, overwrite=True, **paths))
+            train(cfg.replace(overwrite=True, **paths))
     (tmp_path / "step").symlink_to(checkpoint.find(cfg.out_dir).path)
     with pytest.raises(UserError, match="init_from and out_dir are both"):
-        train(replace(cfg, overwrite=True, init_from=str(tmp_path / "step")))
+        train(cfg.replace(overwrite=True, init_from=str(tmp_path / "step")))
     assert contents(cfg.out_dir) == before
 
 
@@ -119,7 +118,7 @@ def test_another_programs_checkpoints_are_never_deleted(cfg, tiny, tmp_path, nam
     (tmp_path / "run" / "code" / "notes.txt").write_text("precious")
     (tmp_path / "run" / "code" / "model.py").write_text("precious")
     resume(cfg, max_iters=7)
-    train(replace(cfg, overwrite=True))
+    train(cfg.replace(overwrite=True))
     assert list(contents(tmp_path).values()).count(b"precious") == 4
 
 
@@ -135,7 +134,7 @@ def test_a_linked_or_annotated_checkpoint_is_left_as_it_is(cfg, tmp_path):
     resume(cfg, max_iters=10)
     assert contents(archive) == before and steps(cfg) == [6, 8, 10]
     with pytest.raises(UserError, match="will not delete"):
-        train(replace(cfg, overwrite=True))
+        train(cfg.replace(overwrite=True))
 
 
 def test_the_last_step_is_saved_before_its_evaluation_which_ctrl_c_ends(cfg, tiny, monkeypatch):

@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -107,7 +106,7 @@ def test_twenty_sigkills_change_nothing(tiny, tmp_path):
     context.set_forkserver_preload(["torch._dynamo", "pytest", "numpy", "tqdm"])
     rng, torn_saves = random.Random(0), 0
     for kill in range(20):
-        cfg, ready = replace(killed, init_from="resume") if kill else killed, tmp_path / f"{kill}"
+        cfg, ready = killed.replace(init_from="resume") if kill else killed, tmp_path / f"{kill}"
         child = context.Process(target=train_until_killed, args=(cfg, ready, kill % 2))
         child.start()
         while child.is_alive() and not ready.exists():
@@ -118,7 +117,7 @@ def test_twenty_sigkills_change_nothing(tiny, tmp_path):
         assert child.exitcode == -signal.SIGKILL
         torn_saves += Path(killed.out_dir, "checkpoints", "unfinished").exists()
     assert torn_saves
-    train(straight), train(replace(killed, init_from="resume"))
+    train(straight), train(killed.replace(init_from="resume"))
     assert_same_run(straight, killed)
 
 
@@ -140,7 +139,7 @@ def test_a_full_disk_leaves_a_whole_checkpoint(tiny, monkeypatch):
     assert checkpoint.find(starved.out_dir).step == 2
     with Path(starved.out_dir, "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "tok')
-    train(replace(starved, init_from="resume"))
+    train(starved.replace(init_from="resume"))
     assert_same_run(straight, starved)
 
 
@@ -183,13 +182,13 @@ def test_nothing_is_overwritten_unless_asked_for(tiny):
     with pytest.raises(UserError, match="init_from=resume.*--overwrite"):
         train(cfg)
     with pytest.raises(UserError, match="too short"):
-        train(replace(cfg, overwrite=True, block_size=50_000))
+        train(cfg.replace(overwrite=True, block_size=50_000))
     with pytest.raises(UserError, match="init_from and out_dir are both"):
-        train(replace(cfg, overwrite=True, init_from=cfg.out_dir))
+        train(cfg.replace(overwrite=True, init_from=cfg.out_dir))
     assert contents(cfg.out_dir) == before
     with FileLock(Path(cfg.out_dir, ".lock")), pytest.raises(UserError, match="another process"):
-        train(replace(cfg, overwrite=True))
-    train(replace(cfg, overwrite=True, max_iters=2))
+        train(cfg.replace(overwrite=True))
+    train(cfg.replace(overwrite=True, max_iters=2))
     assert list(checkpoint.steps(Path(cfg.out_dir))) == [2] and notes.read_text() == "mine"
 
 
@@ -208,13 +207,13 @@ def test_without_out_dir_runs_get_new_folders_and_the_newest_is_found(tiny, tmp_
 def test_a_changed_setting_is_honoured_or_refused_by_name(tiny):
     cfg = tiny()
     first = train(cfg)
-    again = replace(cfg, init_from="resume")
+    again = cfg.replace(init_from="resume")
     assert train(again) == first  # a finished run stays as it is
     for name, value in dict(n_layer=3, seed=5, tokenizer="byte", momentum=0.1, max_iters=2).items():
         with pytest.raises(UserError, match=f"{name}={value}"):
-            train(replace(again, **{name: value}))
+            train(again.replace(**{name: value}))
     before = outcome(cfg)[0]["head.weight"]
-    assert train(replace(again, max_iters=8, learning_rate=0, adamw_learning_rate=0))["step"] == 8
+    assert train(again.replace(max_iters=8, learning_rate=0, adamw_learning_rate=0))["step"] == 8
     assert torch.equal(outcome(cfg)[0]["head.weight"], before)
 
 
@@ -223,11 +222,11 @@ def test_the_text_may_move_but_not_change(tiny, text):
     train(cfg)
     moved = text.rename(text.with_name("moved.txt"))
     assert sample.load(cfg.out_dir)[1].encode("1")
-    again = replace(cfg, init_from="resume", dataset=str(moved), max_iters=7)
+    again = cfg.replace(init_from="resume", dataset=str(moved), max_iters=7)
     assert train(again)["step"] == 7
     moved.write_text(moved.read_text().replace("17 ", "71 "))
     with pytest.raises(UserError, match="moved.txt is not the one"):
-        train(replace(again, max_iters=8))
+        train(again.replace(max_iters=8))
 
 
 def test_fine_tuning_starts_from_the_weights_and_the_tokenizer(tiny, tmp_path, monkeypatch):
@@ -274,7 +273,7 @@ def test_any_damage_is_named(tiny):
         for damaged in [whole[: len(whole) // 2], flipped, b"", b"[]", None]:
             path.unlink() if damaged is None else path.write_bytes(damaged)
             with pytest.raises(UserError, match="step-000006 is damaged"):
-                train(replace(cfg, init_from="resume", max_iters=7))
+                train(cfg.replace(init_from="resume", max_iters=7))
         path.write_bytes(whole)
 
 

@@ -4,14 +4,13 @@ import os
 import re
 import shutil
 import sys
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 import pytest
 import scale_edits as edits
 import torch
-from conftest import ROOT
+from conftest import ROOT, configured, world_of
 from scale_worker import (
     Group,
     compiled,
@@ -26,11 +25,10 @@ from scale_worker import (
 )
 
 import sample
-from nanokimi import scale
 from nanokimi.errors import Diverged, Interrupted, UserError
 from nanokimi.run import checkpoint, report
 from nanokimi.run.metrics import read_metrics
-from train import Settings, train
+from train import train
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loopback device")
 
@@ -100,8 +98,10 @@ def test_a_stage_matches_one_process(hard, ranks, size, stage, optimizer):
 
     for key, since in dict(state=1, gradients=2, weights=2).items():
         assert total(key) == (1 if stage >= since else size)
-    if optimizer == "muon":
+    if optimizer == "muon" and stage < 2:
         assert total("matrices") == (1 if stage else size)
+    elif optimizer == "muon":  # a rank that would wait for the others runs on zeros
+        assert max(rank["matrices"] for rank in many) < 0.6 * one["matrices"]
     if stage < 2:
         assert len({rank["checksum"] for rank in many}) == 1
     model = sample.load(shared.out_dir)[0]
@@ -131,7 +131,9 @@ def test_a_rank_holds_its_share_of_the_state(hard, ranks, size, stage):
 def test_experts_do_not_travel_to_be_orthogonalised(hard, ranks):
     shared = dict(zero_stage=3, max_iters=1)
     few, many = (ranks[2](observed, hard(f"{n}", n_experts=n, **shared))[0] for n in (4, 10))
-    only_the_routers_rows = 2 * 2 * (10 - 4) // 2 * 16  # there and back, two ranks, 16 columns
+    only_the_routers_rows = (
+        4 * (10 - 4) * 16
+    )  # weights and gradients there, weights and momenta back
     assert many["sent"] - few["sent"] == only_the_routers_rows
 
 
@@ -146,7 +148,7 @@ def test_three_ranks_resume_on_fewer_at_any_stage(hard, ranks, saved, size, stag
         assert isinstance(stop, Interrupted) and "saved step 2" in str(stop)
         assert "torchrun --nproc_per_node=3 " in str(stop)
     assert len(list(checkpoint.find(moved.out_dir).path.glob("*.safetensors"))) == 6
-    ranks[size](observed, replace(moved, init_from="resume", zero_stage=stage))
+    ranks[size](observed, moved.replace(init_from="resume", zero_stage=stage))
     assert_same(moved, alone)
 
 
@@ -156,7 +158,7 @@ def test_one_process_resumes_on_several(hard, ranks, size, stage):
     observed(alone)
     with pytest.raises(Interrupted):
         stopped(moved, 2, 0)
-    ranks[size](observed, replace(moved, init_from="resume", zero_stage=stage))
+    ranks[size](observed, moved.replace(init_from="resume", zero_stage=stage))
     assert_same(moved, alone)
 
 
@@ -168,10 +170,10 @@ def test_little_memory_resumes_bit_for_bit_and_stays_near_fp32(hard, ranks, size
     assert many[0]["val_loss"] == pytest.approx(one["val_loss"], abs=0.01)
     assert stage > 1 or len({rank["checksum"] for rank in many}) == 1
     ranks[size](stopped, broken, 2, 0)
-    ranks[size](observed, replace(broken, init_from="resume"))
+    ranks[size](observed, broken.replace(init_from="resume"))
     assert_same(broken, straight, atol=0)
     further = dict(init_from="resume", max_iters=6)
-    one, moved = observed(replace(plain, **further)), observed(replace(broken, **further))
+    one, moved = observed(plain.replace(**further)), observed(broken.replace(**further))
     assert moved["val_loss"] == pytest.approx(one["val_loss"], abs=0.01)
 
 
@@ -216,7 +218,7 @@ def test_torchs_optimizers_are_sharded_and_resume(hard, ranks, optimizer, stage)
     chosen = dict(optimizer=optimizer, learning_rate=0.003, zero_stage=stage)
     alone, moved = hard("alone", **chosen), hard("moved", **chosen)
     observed(alone), ranks[3](stopped, moved, 2, 0)
-    ranks[2](observed, replace(moved, init_from="resume"))
+    ranks[2](observed, moved.replace(init_from="resume"))
     assert_same(moved, alone)
 
 
@@ -238,7 +240,7 @@ def test_the_shipped_plug_ins_run_at_stage_1(hard, ranks, optimizer):
     one, many = observed(alone), ranks[2](observed, straight)
     # A sign or an eigenvector can turn on the last bit of a gradient.
     assert many[0]["val_loss"] == pytest.approx(one["val_loss"], abs=0.01)
-    ranks[2](stopped, moved, 2, 0), ranks[2](observed, replace(moved, init_from="resume"))
+    ranks[2](stopped, moved, 2, 0), ranks[2](observed, moved.replace(init_from="resume"))
     assert_same(moved, straight, atol=0)
 
 
@@ -257,7 +259,7 @@ def test_a_released_run_resumes(hard, ranks, text, tmp_path, name, size):
     run = shutil.copytree(ROOT / "tests" / "format1_scale" / name, tmp_path / "run")
     changes = dict(init_from="resume", out_dir=str(run), dataset=str(text), master_weights=False)
     changes |= dict(first_moment_dtype="float32", second_moment_dtype="float32")
-    cfg = Settings(**checkpoint.find(run).settings | changes)
+    cfg = configured(**checkpoint.find(run).settings | changes)
     result = ranks[size](train, cfg)[0]
     losses = [line["loss"] for line in lines(cfg)[3:]]
     assert [*losses, result["val_loss"]] == pytest.approx(RELEASED_RUNS[name], abs=1e-4)
@@ -281,12 +283,17 @@ def bare(tiny):
     return lambda **changes: tiny(**dict(block_size=8, batch_size=1, qk_clip=0.1) | changes)
 
 
-STAGE_EDITS = [edits.NormalisedDirection, edits.CentredOrthogonalize, edits.CautiousUpdate]
+STAGE_EDITS = [
+    edits.NormalisedDirection,
+    edits.CentredOrthogonalize,
+    edits.CautiousUpdate,
+    edits.NormalisedUpdate,
+]
 
 
 @matrix(
     "muon size stage", STAGE_EDITS, (2, 3), (1, 2, 3),
-    quick=[(muon, 2, 3) for muon in STAGE_EDITS],
+    quick=[(muon, 2, 3) for muon in STAGE_EDITS] + [(edits.NormalisedUpdate, 3, 2)],
 )  # fmt: skip
 def test_an_edit_to_muon_holds_on_shards(bare, ranks, muon, size, stage):
     cfg = bare(zero_stage=stage, batch_size=3)
@@ -299,7 +306,7 @@ def test_an_edit_to_muon_holds_on_shards(bare, ranks, muon, size, stage):
 def test_an_edit_to_muon_holds_with_small_moments(bare, ranks, muon, size):
     cfg = bare(zero_stage=2, batch_size=5)
     expected = edits.plain_loop(cfg, edits.Bare, muon)
-    small = replace(cfg, first_moment_dtype="bfloat16")
+    small = cfg.replace(first_moment_dtype="bfloat16")
     error = distance(ranks[size](edits.plain_loop, small, edits.Bare, muon)[0], expected)
     assert 1e-6 < error < distance(edits.plain_loop(cfg, edits.Bare), expected) / 3
 
@@ -359,7 +366,7 @@ def test_half_a_torchrun_environment_is_named(bare, monkeypatch, name, value, wo
     job = dict(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0") | {name: value}
     monkeypatch.setattr(os, "environ", {key: text for key, text in job.items() if text})
     with pytest.raises(UserError, match=words):
-        scale.join(bare())
+        world_of(bare())
 
 
 PLUGIN = """
@@ -386,9 +393,9 @@ def test_a_plug_in_gets_whole_matrices_or_is_refused(hard, ranks, tmp_path):
     (path := tmp_path / "plugin.py").write_text(PLUGIN)
     alone, moved = (hard(name, optimizer=str(path), zero_stage=1) for name in ("alone", "moved"))
     observed(alone), ranks[3](stopped, moved, 2, 0)
-    for error in ranks[2](observed, replace(moved, init_from="resume", zero_stage=2)):
-        assert isinstance(error, UserError) and "plugin.py cannot run with zero_st" in str(error)
-    ranks[2](observed, replace(moved, init_from="resume"))
+    for error in ranks[2](observed, moved.replace(init_from="resume", zero_stage=2)):
+        assert isinstance(error, UserError) and "cannot run with zero_st" in str(error)
+    ranks[2](observed, moved.replace(init_from="resume"))
     assert_same(moved, alone)
     masters = ranks[2](
         observed, hard("masters", optimizer=str(path), zero_stage=1, master_weights=True)
@@ -406,7 +413,7 @@ def test_a_missing_or_damaged_shard_is_named(hard, ranks):
         whole = path.read_bytes()
         for damaged in [whole[:-1] + bytes([whole[-1] ^ 1]), whole[:20], None]:
             path.unlink() if damaged is None else path.write_bytes(damaged)
-            for error in ranks[2](observed, replace(cfg, init_from="resume", max_iters=2)):
+            for error in ranks[2](observed, cfg.replace(init_from="resume", max_iters=2)):
                 assert isinstance(error, UserError) and name in str(error)
             if name.startswith("model"):
                 with pytest.raises(UserError, match=name):
@@ -419,7 +426,7 @@ def test_one_ranks_full_disk_stops_all_and_leaves_a_whole_checkpoint(hard, ranks
     for error in ranks[3](with_a_full_disk, starved, 2):
         assert isinstance(error, UserError) and "No space left" in str(error)
     assert os.listdir(Path(starved.out_dir, "checkpoints")) == ["step-000001"]
-    observed(alone), ranks[2](observed, replace(starved, init_from="resume"))
+    observed(alone), ranks[2](observed, starved.replace(init_from="resume"))
     assert_same(starved, alone)
 
 

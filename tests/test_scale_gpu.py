@@ -1,15 +1,14 @@
 """What only a GPU shows: NCCL (with one rank), bf16 products, pinned memory, and no stalls."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from conftest import build_model, build_optimizer, world_of
 
-from nanokimi import scale
 from nanokimi.run import checkpoint, report
-from train import build_model, build_optimizer, train
+from nanokimi.settings.checks import with_widths
+from train import train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -43,14 +42,14 @@ def as_rank():
 def distance(cfg, reference):
     """How far two runs ended from each other, as a share of how far the second moved."""
     a, b = (checkpoint.find(x.out_dir).weights() for x in (cfg, reference))
-    start = build_model(reference.resolved(), len(b["head.weight"])).state_dict()
+    start = build_model(with_widths(reference), len(b["head.weight"])).state_dict()
     apart, moved = (torch.cat([(x[k] - b[k]).flatten() for k in b]).norm() for x in (a, start))
     return float(apart / moved)
 
 
 def stepper(cfg):
-    cfg = cfg.resolved()
-    world = scale.join(cfg)
+    cfg = with_widths(cfg)
+    world = world_of(cfg)
     model = world.place(build_model(cfg, 32))
     optimizer = world.place_optimizer(build_optimizer(model, cfg))
     rows = np.random.default_rng(0).integers(32, size=(cfg.batch_size, cfg.block_size + 1))
@@ -83,7 +82,7 @@ def test_every_stage_runs_in_little_memory_and_resumes_alone(tiny, as_rank, stag
     plain, small = tiny("plain", **BASE), tiny("small", **BASE, **SMALL, zero_stage=stage)
     assert as_rank(small)["val_loss"] == pytest.approx(train(plain)["val_loss"], abs=0.05)
     assert distance(small, plain) < 0.5
-    plain, small = (replace(cfg, init_from="resume", max_iters=6) for cfg in (plain, small))
+    plain, small = (cfg.replace(init_from="resume", max_iters=6) for cfg in (plain, small))
     assert train(small)["val_loss"] == pytest.approx(train(plain)["val_loss"], abs=0.05)
 
 

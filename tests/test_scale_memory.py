@@ -4,21 +4,21 @@ import copy
 import io
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
-from conftest import ROOT
+from conftest import ROOT, build_model, build_optimizer, world_of
 from safetensors.torch import load_file
 from scale_worker import compiled, observed
 from torch import nn
 
-from nanokimi import MasterWeights, Muon, scale, shard_muon
+from nanokimi import MasterWeights, Muon, shard_muon
 from nanokimi.errors import UserError
 from nanokimi.run import checkpoint, report
 from nanokimi.scale.moments import FP8, from_fp8, round_stochastically, to_fp8
 from nanokimi.scale.packing import pack
-from train import build_model, build_optimizer, train
+from nanokimi.settings.checks import with_widths
+from train import train
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def rng(seed=0):
 
 
 def prepared(cfg):
-    world = scale.join(cfg := cfg.resolved())
+    world = world_of(cfg := with_widths(cfg))
     model = world.place(build_model(cfg, 32))
     return world, model, world.place_optimizer(build_optimizer(model, cfg))
 
@@ -68,7 +68,7 @@ def test_a_blocks_largest_value_is_not_cut_off(peak):
 def test_a_slow_average_does_not_stall(tiny, first):
     """With beta = 0.999, rounding to nearest, or with the same noise each step, gets stuck."""
     slow = dict(beta1=0.999, beta2=0.999, first_moment_dtype=first, second_moment_dtype="bfloat16")
-    world, p = scale.join(cfg := tiny(optimizer="adamw", **slow)), nn.Parameter(torch.ones(4096))
+    world, p = world_of(cfg := tiny(optimizer="adamw", **slow)), nn.Parameter(torch.ones(4096))
     optimizer = world.place_optimizer(build_optimizer(nn.ParameterList([p]), cfg))
     p.grad = torch.linspace(1, 1.3, 4096)
     for _ in range(1000):
@@ -98,8 +98,8 @@ def test_every_memory_setting_may_change_on_resuming(tiny, capsys):
     small = dict(master_weights=True, first_moment_dtype="float8", second_moment_dtype="bfloat16")
     small |= dict(offload="both", activation_checkpointing=True, zero_stage=3)
     for end, changes in [(4, small), (6, {})]:
-        expected = train(replace(plain, init_from="resume", max_iters=end))
-        result = train(replace(changing, init_from="resume", max_iters=end, **changes))
+        expected = train(plain.replace(init_from="resume", max_iters=end))
+        result = train(changing.replace(init_from="resume", max_iters=end, **changes))
         assert result["val_loss"] == pytest.approx(expected["val_loss"], abs=0.01)
         assert (result["optimizer_bytes"] < expected["optimizer_bytes"] / 2) == bool(changes)
     assert "offload=both does nothing" in capsys.readouterr().err
@@ -154,6 +154,7 @@ def test_recomputing_keeps_less_and_changes_nothing(tiny, masters):
         cfg = tiny(dropout=0.2, activation_checkpointing=on, master_weights=masters)
         model, kept = prepared(cfg)[1], []
         tokens = torch.randint(32, (4, 16), generator=rng())
+        torch.manual_seed(0)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
             loss = model(tokens, tokens)[1]
         loss.backward()

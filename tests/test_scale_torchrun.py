@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -122,7 +121,7 @@ def test_a_killed_rank_ends_the_job_and_loses_no_save(torchrun, settings, tiny, 
     assert agent.returncode and "[rank" not in error
     assert "forcefully exiting" not in error  # torchrun did not have to kill the other
     assert (step := checkpoint.find(tmp_path / "run").step) >= 2
-    train(replace(tiny(**FLAT), init_from="resume", max_iters=step + 1))
+    train(tiny(**FLAT).replace(init_from="resume", max_iters=step + 1))
     assert_as_on_one_process(tmp_path / "run", tiny)
 
 
@@ -147,7 +146,7 @@ os.sched_setaffinity(0, [cores[int(os.environ["RANK"]) % len(cores)]])
 sys.setswitchinterval(1)
 atexit.register(sum, range(10**7))  # keeps the GIL for a while, just before the end
 with scale.main_process_reports():
-    world = scale.join(Settings(device="cpu"))
+    world = world_of(configured(device="cpu"))
     for task in pathlib.Path("/proc/self/task").iterdir():
         if "pt_gloo" in (task / "comm").read_text():
             os.setpriority(os.PRIO_PROCESS, int(task.name), 19)

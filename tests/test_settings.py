@@ -1,7 +1,5 @@
-from dataclasses import asdict, fields
-
 import pytest
-from conftest import ROOT, flags, script
+from conftest import ROOT, configured, flags, script
 from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
@@ -9,15 +7,20 @@ from hypothesis import strategies as st
 from nanokimi import settings
 from nanokimi.errors import UserError
 from nanokimi.settings import checks
+from nanokimi.settings.schema import describe, schema_of
+from nanokimi.settings.training import configure
 from sample import SampleSettings
 from train import Settings
 
 seeded = examples(derandomize=True, database=None, deadline=None, max_examples=150)
-NAMES = [f.name for f in fields(Settings)]
+NAMES = list(configured().values)
 
 
 def parse(*arguments, cls=Settings):
-    return settings.load(cls, *settings.split_arguments(map(str, arguments)))
+    if cls is not Settings:
+        return settings.load(cls, *settings.split_arguments(map(str, arguments), cls))
+    configs, given = settings.split_arguments(map(str, arguments), cls, *cls.groups)
+    return checks.checked(configure(cls, configs, given))
 
 
 @pytest.fixture
@@ -43,6 +46,14 @@ def test_flags_as_people_type_them():
 def test_a_switch_does_not_swallow_a_config_file(config):
     cfg = parse("--compile", config("n_layer = 7"))
     assert (cfg.compile, cfg.n_layer) == (True, 7)
+    first, second = config("seed = 1", "a.py"), config("seed = 2", "b.py")
+    assert parse("--quiet", first, second).seed == 2
+    assert parse("--model=k3", "--nope", first, second, "--dataset", "c.py").dataset == "c.py"
+
+
+def test_a_config_file_runs_once(config, capsys):
+    assert parse(config("print('ran')\nsize = 2\nmax_iters *= 2")).max_iters == 440
+    assert capsys.readouterr().out == "ran\n"
 
 
 def test_files_layer_in_order_and_flags_come_last(config):
@@ -56,7 +67,7 @@ def test_files_layer_in_order_and_flags_come_last(config):
 def test_a_files_own_variables_work(config):
     source = (
         "\ufeffimport math\nfrom math import pi\n_note = 'é'\nepochs = 3\n"
-        "model = 'small'\nn_layer = {'small': 1}[model]\n"
+        "kind = 'small'\nn_layer = {'small': 1}[kind]\n"
         "def twice(n):\n    unused = 1\n    return 2 * n\n"
         "max_iters = twice(epochs) + sum([1 for i in range(4)])\n"
     )
@@ -88,8 +99,9 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, encoding):
 
 
 def test_a_per_optimizer_key_takes_effect_or_gets_a_note(config, capsys):
+    mine = config("def create(params, lr, weight_decay): ...", "mine.py")
     table = config("per_optimizer = {'adamv': {'seed': 1}, 'Mine.py': {'seed': 2}, 'sgd': {}}")
-    assert parse(table, "--optimizer=some/mine.py").seed == 2
+    assert parse(table, f"--optimizer={mine}").seed == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "'adamv'" in line and "no effect; did you mean adam" in line
 
@@ -102,7 +114,7 @@ def test_a_per_optimizer_key_takes_effect_or_gets_a_note(config, capsys):
         ("min_lr = 1e-4", "nanoGPT.*min_lr_fraction"),
         ("optimizer_args = ''", "optimizer_args must be a dict"),
         ("overwrite = None", "overwrite must be true or false, not None"),
-        ("optimizer = print", "optimizer must be text"),
+        ("optimizer = 7", "optimizer must be text"),
         ("n_layer = 2.5", "n_layer must be a whole number"),
         ("n_layer = ", "config.py failed: SyntaxError"),
         ("n_layer = 1 / 0", "ZeroDivisionError"),
@@ -131,7 +143,7 @@ def test_mistakes_are_named(config, source, words):
     )
 )
 def test_values_survive_the_command_line(values):
-    assert asdict(parse(*flags(**values))) == asdict(Settings()) | values
+    assert parse(*flags(**values)).values == configured().values | values
 
 
 @seeded
@@ -144,19 +156,20 @@ def test_values_survive_the_command_line(values):
 )
 def test_any_flag_is_taken_at_its_type_or_refused_cleanly(values):
     try:
-        cfg = checks.checked(parse(*flags(**values)))
+        cfg = checks.with_widths(parse(*flags(**values)))
     except UserError as error:
         assert str(error)
     else:
-        assert all(type(getattr(cfg, n)) is type(getattr(Settings(), n)) for n in NAMES)
+        assert all(type(getattr(cfg, n)) is type(getattr(configured(), n)) for n in NAMES)
 
 
 @pytest.mark.parametrize("cls", [Settings, SampleSettings])
 def test_help_gives_every_setting_a_default_and_a_meaning(cls):
-    text = settings.describe(cls)
+    schema = configured().schema if cls is Settings else schema_of(cls)
+    text = describe(schema)
     assert max(map(len, text.splitlines())) <= 80
     entries = f"\n{text}".split("\n  --")[1:]
-    for entry, (name, default) in zip(entries, asdict(cls()).items(), strict=True):
+    for entry, (name, (_, default, _)) in zip(entries, schema.items(), strict=True):
         flag, meaning = entry.split(maxsplit=1)
         assert flag == f"{name}={default}" and not meaning.startswith("[")
 
@@ -164,7 +177,7 @@ def test_help_gives_every_setting_a_default_and_a_meaning(cls):
 @pytest.mark.parametrize("path", sorted((ROOT / "config").glob("*.py")), ids=lambda p: p.name)
 def test_shipped_configs_load_from_any_folder(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert checks.checked(parse(f"config/{path.name}")).out_dir == ""
+    assert checks.with_widths(parse(f"config/{path.name}")).out_dir == ""
 
 
 def test_a_script_fails_with_one_line(tmp_path):

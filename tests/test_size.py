@@ -3,21 +3,20 @@
 import json
 import math
 import shutil
-from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import ROOT, command, weights_of
+from conftest import ROOT, command, weights_of, world_of
 
 import nanokimi
 from data import dataset_for
 from docs import fit_sizes
-from nanokimi import scale
 from nanokimi.commands import minutes, start
 from nanokimi.errors import UserError
 from nanokimi.plugins import models
+from nanokimi.run import Run
 from nanokimi.settings import checks, sizes
 from nanokimi.settings.sizes import SIZES
 from train import Settings, train
@@ -25,10 +24,10 @@ from train import Settings, train
 
 def arithmetic(size):
     """Of the whole run: the products with the weights that a token uses, and attention's."""
-    cfg = checks.checked(command(size=size))
+    cfg = checks.with_widths(command(size=size))
     with torch.device("meta"):
-        model = models.build("k2", asdict(cfg))
-    weights = models.count_parameters(model, cfg)[1] - model.embed.weight.numel()
+        model = models.new_model("k2", cfg.values)
+    weights = models.count_parameters(model)[1] - model.embed.weight.numel()
     tokens = cfg.max_iters * cfg.gradient_accumulation_steps * cfg.batch_size * cfg.block_size
     return 6 * tokens * (weights + cfg.n_layer * cfg.block_size * cfg.n_embd)
 
@@ -41,7 +40,9 @@ def test_each_size_is_about_four_times_the_work_of_the_last():
 @pytest.mark.parametrize("model", ["k2", "gpt2", "k3"])
 def test_every_size_fits_together_with_rates_that_fall(model):
     for optimizer in ("muon", "adamw"):
-        cfgs = [checks.checked(command(size=n, model=model, optimizer=optimizer)) for n in SIZES]
+        cfgs = [
+            checks.with_widths(command(size=n, model=model, optimizer=optimizer)) for n in SIZES
+        ]
         assert [cfg.n_embd for cfg in cfgs] == [size.n_embd for size in SIZES.values()]
         assert all(a.learning_rate > b.learning_rate for a, b in zip(cfgs, cfgs[1:]))
         assert cfgs[0].learning_rate == sizes.AT_SIZE_1[model, optimizer][0]
@@ -69,18 +70,19 @@ def test_files_and_flags_override_the_size_and_can_read_it(tmp_path):
     assert (cfg.batch_size, cfg.warmup_iters) == (2 * SIZES[3].batch_size, 5)
 
 
-def test_an_older_config_keeps_its_own_variables(tmp_path):
-    (tmp_path / "old.py").write_text("size = 96\nminutes = 3\nn_embd = size\nmax_iters = minutes\n")
-    cfg = command(tmp_path / "old.py")
-    assert (cfg.size, cfg.minutes, cfg.n_embd, cfg.max_iters) == (0, 0, 96, 3)
+def test_under_a_size_the_rate_moves_the_adamw_halfs_too():
+    own = command(size=2)
+    halved = command(size=2, learning_rate=own.learning_rate / 2)
+    assert halved.adamw_learning_rate == pytest.approx(own.adamw_learning_rate / 2)
+    assert command(size=2, learning_rate=1, adamw_learning_rate=0.3).adamw_learning_rate == 0.3
 
 
 def test_a_run_records_the_choice_names_a_size_that_fits_and_resumes(text, tmp_path, capsys):
     text.write_text(text.read_text() * 20)  # 74,000 training tokens: enough for size 1 alone
     run = tmp_path / "run"
     values = dict(dataset=text, tokenizer="char", out_dir=run, sample_tokens=0)
-    cfg = checks.checked(command(size=3, **values))
-    checks.check_fit(cfg, dataset_for(cfg), scale.World(cfg))
+    cfg = checks.with_widths(command(size=3, **values))
+    Run(cfg, world_of(cfg)).check_fit(dataset_for(cfg))
     assert "too small for size=3" in (err := capsys.readouterr().err) and "size=1 fits" in err
 
     train(command(size=1, max_iters=2, optimizer="lion", **values))
@@ -119,12 +121,6 @@ def test_bad_values_are_refused_before_any_work(values, message, tmp_path):
     with pytest.raises(UserError, match=message):
         nanokimi.fit(dataset="missing.txt", out_dir=tmp_path / "run", **values)
     assert not (tmp_path / "run").exists()
-
-
-@pytest.mark.parametrize("values", [dict(size=5, learning_rate=0.01), dict(minutes=1)])
-def test_settings_made_by_hand_do_not_ignore_the_size(values):
-    with pytest.raises(UserError, match="nanokimi.fit"):
-        train(Settings(**values))
 
 
 class Machine:

@@ -1,7 +1,6 @@
 """config/models/speedrun.py, against plain Python and against model.py."""
 
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -26,7 +25,7 @@ OFF = dict(ngram_orders=(), copy_orders=(), attention_window=0)
 def random_model(**changes):
     """Large weights throughout, since those that start at zero would hide mistakes."""
     torch.manual_seed(0)
-    model = models.build("speedrun", SIZES | TRICKS | changes)
+    model = models.new_model("speedrun", SIZES | TRICKS | changes)
     for p in model.parameters():
         torch.nn.init.normal_(p, std=0.5)
     model.before_training(np.random.default_rng(0).integers(4, size=200))
@@ -160,7 +159,7 @@ def test_a_run_samples_and_fine_tunes_but_is_not_exported(speedrun, tmp_path, ca
     assert not capsys.readouterr().err
 
     second = speedrun("second", init_from=first.out_dir, block_size=32, max_iters=2)
-    scratch = replace(second, init_from="scratch", out_dir=str(tmp_path / "scratch"))
+    scratch = second.replace(init_from="scratch", out_dir=str(tmp_path / "scratch"))
     assert train(second)["val_loss"] < train(scratch)["val_loss"] - 0.3
     with pytest.raises(UserError, match="cannot start from .* with ngram_orders"):
         train(speedrun("third", init_from=first.out_dir, ngram_orders=(2, 4)))
@@ -192,7 +191,7 @@ def test_bad_settings_are_refused(speedrun, changes, message):
 def test_each_config_has_a_checkpoint_under_200_mb(name):
     cfg = command(ROOT / "config" / f"{name}.py")
     with torch.device("meta"):
-        model = models.build(cfg.model, vars(cfg))
+        model = models.new_model(cfg.model, cfg.values)
     assert 1e6 < sum(tensor.nbytes for tensor in model.state_dict().values()) < 180e6
 
 

@@ -108,8 +108,10 @@ def test_a_list_too_large_for_one_pile_is_shuffled_as_well(tmp_path, monkeypatch
         sorted(NAMES + [name.lower() for name in NAMES]),
         sorted(NAMES[::2]) + sorted(NAMES[1::2]),
         sorted(NAMES, key=lambda name: (len(name), name)),
+        [f"The {name}" if number % 3 == 0 else name for number, name in enumerate(NAMES)],
+        [f"{first} {last}" for first, last in zip(lines(2000), NAMES)],
     ],
-    ids=["sorted", "reversed", "nearly", "by code point", "two lists", "by length"],
+    ids=["sorted", "reversed", "nearly", "by code", "two lists", "by length", "titles", "people"],
 )
 def test_sorted_lines_are_documents_unless_told_otherwise(tmp_path, listed):
     path = write(tmp_path / "a.txt", " \r\n".join(listed))

@@ -6,7 +6,7 @@ import runpy
 import shlex
 import sys
 from functools import reduce
-from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -15,9 +15,11 @@ from conftest import ROOT, TINY, edited_model, flags, script
 from matplotlib.image import imread
 
 import sample
+from nanokimi.backend import why_no_interpreter
 from nanokimi.errors import UserError
 from nanokimi.export import ExportSettings, export
-from nanokimi.muon.backend import why_no_interpreter
+from nanokimi.loader import load
+from nanokimi.plugins import models
 from nanokimi.run import checkpoint
 from nanokimi.run.metrics import read_metrics
 from optimizer import split_parameters
@@ -67,15 +69,14 @@ def test_your_own_optimizer(follow):
 
 
 def edit_model(part, folder, monkeypatch, *more):
-    """Apply a section's diff to a copy of model.py, which the scripts then import."""
+    """Apply a section's diff to a copy of model.py, which is then k2."""
     edits = []
     for old, new in re.findall(r"^-(.*\n)((?:\+.*\n)+)", block(part, "diff"), re.MULTILINE):
         edits += [old, re.sub(r"(?m)^\+", "", new)]
-    spec = spec_from_file_location("model", edited_model(folder, *edits, *more))
-    changed = module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, "model", changed)
-    spec.loader.exec_module(changed)
-    return changed
+    path = Path(edited_model(folder, *edits, *more))
+    shipped = models.shipped() | {"k2": path}
+    monkeypatch.setattr(models, "shipped", lambda: shipped)
+    return load(path)
 
 
 def test_a_new_model(follow, capsys):

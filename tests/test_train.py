@@ -3,26 +3,26 @@
 import json
 import math
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import build_model, configured, k2, world_of
 from torch.overrides import TorchFunctionMode
 
 import sample
 from data import dataset_for, load_dataset
 from data.batches import train_batch, val_windows
-from model import Kimi
-from nanokimi import device, scale
+from nanokimi import device
 from nanokimi.errors import Diverged, UserError
-from nanokimi.run import checkpoint
+from nanokimi.run import Run, checkpoint
 from nanokimi.run.metrics import read_metrics
 from nanokimi.settings import checks
+from nanokimi.settings.checks import with_widths
 from optimizer import create_optimizer
-from train import Settings, build_model, lr_factor, train
+from train import lr_factor, train
 
 
 def weights(cfg):
@@ -115,13 +115,13 @@ def test_dropout_and_the_evaluations_size_take_effect(tiny):
 
 
 def test_the_clock_stops_for_evaluating_and_saving(tiny, monkeypatch):
-    now, forward, save = [0.0], Kimi.forward, checkpoint.save
+    now, forward, save = [0.0], k2.Kimi.forward, checkpoint.save
 
     def ticking(work, seconds):
         return lambda *args: now.insert(0, now[0] + seconds) or work(*args)
 
     monkeypatch.setattr("nanokimi.run.run.time.perf_counter", lambda: now[0])
-    monkeypatch.setattr(Kimi, "forward", ticking(forward, 1))
+    monkeypatch.setattr(k2.Kimi, "forward", ticking(forward, 1))
     monkeypatch.setattr(checkpoint, "save", ticking(save, 100))
     assert train(tiny(eval_interval=2, checkpoint_interval=1))["train_seconds"] == 6
 
@@ -146,14 +146,14 @@ def test_a_compiled_run_loads_without_compiling(tiny, monkeypatch):
 
 @pytest.mark.parametrize("factor", [2, 3])  # 3 does not divide the context of 16
 def test_short_steps_come_first_and_keep_the_number_of_tokens(tiny, monkeypatch, capsys, factor):
-    shapes, forward = [], Kimi.forward
+    shapes, forward = [], k2.Kimi.forward
 
     def watched(model, x, y=None):
         if model.training and torch.is_grad_enabled():
             shapes.append(tuple(x.shape))
         return forward(model, x, y)
 
-    monkeypatch.setattr(Kimi, "forward", watched)
+    monkeypatch.setattr(k2.Kimi, "forward", watched)
     train(tiny(max_iters=5, short_context_fraction=0.4, short_context_factor=factor, quiet=False))
     assert shapes == [(8, 8)] * 2 + [(4, 16)] * 3
     assert ("using short_context_factor=2" in capsys.readouterr().err) == (factor == 3)
@@ -192,9 +192,9 @@ def test_odd_settings_finish_evaluate_and_save(tiny, odd):
 
 
 def test_schedules():
-    cfg = Settings(max_iters=110, warmup_iters=10, min_lr_fraction=0.1, decay_fraction=0.5)
+    cfg = configured(max_iters=110, warmup_iters=10, min_lr_fraction=0.1, decay_fraction=0.5)
     for schedule, at_86 in [("linear", 0.25), ("wsd", 0.5), ("cosine", math.sin(math.pi / 8) ** 2)]:
-        factors = [lr_factor(step, replace(cfg, schedule=schedule)) for step in range(1, 111)]
+        factors = [lr_factor(step, cfg.replace(schedule=schedule)) for step in range(1, 111)]
         assert factors[:11] == pytest.approx([*np.arange(1, 11) / 10, 1])
         assert factors[85] == pytest.approx(0.1 + 0.9 * at_86)
         assert factors[-1] == pytest.approx(0.1, abs=0.02)
@@ -224,23 +224,23 @@ def test_divergence_stops_and_keeps_the_last_good_checkpoint(tiny, rate):
     train(cfg)
     good = weights(cfg)
     with pytest.raises(Diverged, match="learning_rate.*step-000006"):
-        train(replace(cfg, init_from="resume", max_iters=40, learning_rate=rate, log_interval=0))
+        train(cfg.replace(init_from="resume", max_iters=40, learning_rate=rate, log_interval=0))
     torch.testing.assert_close(weights(cfg), good, rtol=0, atol=0)
-    assert math.isfinite(train(replace(cfg, init_from="resume", max_iters=8))["val_loss"])
+    assert math.isfinite(train(cfg.replace(init_from="resume", max_iters=8))["val_loss"])
     json.dumps(lines(cfg), allow_nan=False)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_ranks_of_one_machine_must_fit_its_memory_together(tiny, monkeypatch, device):
-    cfg = tiny(n_embd=256).resolved()
-    data, world = dataset_for(cfg), scale.World(cfg)
+    cfg = with_widths(tiny(n_embd=256))
+    data, world = dataset_for(cfg), world_of(cfg)
     weights = sum(p.nbytes for p in build_model(cfg, data.tokenizer.vocab_size).parameters())
     world.device = torch.device(device)
     monkeypatch.setattr(checks, "total_memory", lambda _: 6 * weights)
-    checks.check_fit(cfg, data, world)
+    Run(cfg, world).check_fit(data)
     world.ranks_here = 8
     with pytest.raises(UserError, match="the cpu has.*nproc_per_node"):
-        checks.check_fit(cfg, data, world)
+        Run(cfg, world).check_fit(data)
 
 
 @pytest.mark.parametrize(
@@ -266,10 +266,9 @@ def test_the_ranks_of_one_machine_must_fit_its_memory_together(tiny, monkeypatch
     ids=str,
 )
 def test_refusals_come_before_any_work(tiny, bad, words):
-    cfg = tiny(**bad)
     with pytest.raises(UserError, match=words):
-        train(cfg)
-    assert not Path(cfg.out_dir).exists()
+        train(tiny(**bad))
+    assert not Path(tiny().out_dir).exists()
 
 
 @pytest.mark.parametrize(
@@ -285,7 +284,7 @@ def test_out_of_memory_names_the_settings_that_shrink_the_run(tiny, monkeypatch,
     def full(*args, **kwargs):
         raise error
 
-    monkeypatch.setattr(F, "scaled_dot_product_attention", full)
+    monkeypatch.setattr(torch.Tensor, "backward", full)
     with pytest.raises(UserError, match="batch_size.*gradient_accumulation_steps.*block_size"):
         train(tiny())
 
@@ -322,7 +321,7 @@ def test_settings_that_have_no_effect_get_one_line(tiny, capsys):
     train(tiny(quiet=False, max_iters=0, optimizer="adamw", schedule="linear", n_experts=0, **idle))
     (line,) = capsys.readouterr().err.splitlines()
     assert all(name in line for name in idle)
-    checks.checked(tiny(quiet=False, n_dense_layers=2, expert_dim=8))
+    tiny(quiet=False, n_dense_layers=2, expert_dim=8)
     assert "expert_dim (with no expert layer)" in capsys.readouterr().err
 
 

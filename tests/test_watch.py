@@ -3,7 +3,6 @@
 import json
 import shutil
 import time
-from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -156,7 +155,7 @@ def test_tensorboard_reads_each_line_once_and_only_this_runs(tiny):
     assert not list(walk(run))  # it is no text, if the run lies in the dataset's folder
 
     (run / "events.out.tfevents.mine").touch()
-    train(replace(cfg, overwrite=True))
+    train(cfg.replace(overwrite=True))
     assert [path.name for path in run.glob("events*")] == ["events.out.tfevents.mine"]
 
 

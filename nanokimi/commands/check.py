@@ -5,41 +5,46 @@ nanokimi check [--device=cpu] [--dtype=float16]
 It takes about a minute on a GPU, and prints a report to paste into a bug report.
 """
 
+import math
 import platform
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 import torch
 from torch import Tensor, nn
 
 from nanokimi import settings
+from nanokimi.backend import MAX_FUSED_SIDE, why_no_kernel
 from nanokimi.device import device_name, relative_error, synchronize, total_memory
 from nanokimi.errors import UserError, plain_errors
-from nanokimi.muon.backend import MAX_FUSED_SIDE, why_no_kernel
+from nanokimi.loader import top_level
+from nanokimi.plugins import models
 from nanokimi.plugins.models import seeded
 from nanokimi.run import checkpoint, sampling
 from nanokimi.run.watch import unwatched
-from nanokimi.scale import World, graphs, sparse
+from nanokimi.scale import Machine, World, graphs, sparse
+from nanokimi.settings import Config
 from nanokimi.settings.checks import checked
-from nanokimi.util.imports import top_level
+from nanokimi.settings.training import configure
 from nanokimi.util.notes import muted
 
 if TYPE_CHECKING:
     from model import Kimi
-    from train import Settings
 
 Job = Callable[[], Tensor]
 Test = tuple[Job, Tensor]  # what to run on the device, and what it should give
 
-SHAPE = dict(n_embd=64, block_size=96, batch_size=4, tokenizer="byte")
+BATCH = (4, 96)  # sequences, and the tokens in each
+WIDTH = 64
+SHAPE = dict(n_embd=WIDTH, batch_size=BATCH[0], block_size=BATCH[1], tokenizer="byte")
 VOCAB_SIZE = 257
 # Several times the error of rounding, and far below that of a wrong result.
 LIMITS = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.1}
@@ -95,19 +100,19 @@ def all_checks(world: World) -> list[Check]:
 # ---- The paths ----
 
 
-def settings_for(**values: object) -> "Settings":
-    return checked(settings.load(top_level("train").Settings, [], SHAPE | values))
+def settings_for(**values: object) -> Config:
+    return checked(configure(top_level("train").Settings, [], SHAPE | values))
 
 
 def random_model(world: World, name: str) -> tuple["Kimi", Tensor]:
     """A model on the CPU, and tokens. The world gets a copy of it."""
-    model = top_level("train").build_model(settings_for(model=name), VOCAB_SIZE)
+    model = cast("Kimi", models.build(settings_for(model=name).values, VOCAB_SIZE))
     for p in model.parameters():  # a weight that starts at zero would hide all before it
         p.detach().add_(torch.randn_like(p), alpha=0.03)
     for moe in model.moes:  # the bias alone picks the experts, or rounding would pick others
         moe.router_bias += 2 * torch.arange(len(moe.router_bias))
     world.place(deepcopy(model))
-    return model, torch.randint(VOCAB_SIZE, (world.cfg.batch_size, world.cfg.block_size))
+    return model, torch.randint(VOCAB_SIZE, BATCH)
 
 
 def gradients(model: nn.Module, loss: Tensor) -> Tensor:
@@ -126,7 +131,7 @@ def passes(world: World, name: str) -> Test:
 
 def graph(world: World) -> Test:
     test = passes(world, "k2")
-    zeros = torch.zeros(world.cfg.batch_size, world.cfg.block_size, device=world.device).long()
+    zeros = torch.zeros(BATCH, device=world.device).long()
     graphs.Graphs(world).capture(zeros, zeros + 1)
     return test
 
@@ -148,7 +153,7 @@ def cached(world: World, name: str) -> Test:
 def experts(world: World) -> Test:
     model, _ = random_model(world, "k2")
     counts = torch.tensor([37, 0, 1, 90])
-    x = torch.randn(128, world.cfg.n_embd)
+    x = torch.randn(128, WIDTH)
     stack = deepcopy(model.moes[0].experts).to(world.device)
     padded = partial(top_level("model").run_padded, stack, room=16)
 
@@ -172,7 +177,7 @@ def table(world: World) -> Test:
         sparse.RowAdagrad([weight], lr=1.0).step()
         return norm * weight
 
-    return partial(step, world.device, not sparse.why_dense(world)), step(rows.device, False)
+    return partial(step, world.device, not world.why_dense()), step(rows.device, False)
 
 
 def newton_schulz(world: World, backend: str, rows: int) -> Test:
@@ -187,14 +192,14 @@ def resuming(world: World) -> Test:
     """How far the last two of four steps move the weights, with a stop before them and without."""
     train = top_level("train").train
     cfg = settings_for(dataset=__file__, quiet=True, warmup_iters=0, min_lr_fraction=1)
-    cfg = replace(cfg, dtype="float32", ns_dtype="float32", ns_backend="torch")
+    cfg = cfg.replace(dtype="float32", ns_dtype="float32", ns_backend="torch")
 
     def weights_after(device: str, *stops: int) -> Tensor:
         with tempfile.TemporaryDirectory() as folder, unwatched():
             for stop in stops:
                 init_from = "scratch" if stop == stops[0] else "resume"
                 train(
-                    replace(cfg, device=device, out_dir=folder, init_from=init_from, max_iters=stop)
+                    cfg.replace(device=device, out_dir=folder, init_from=init_from, max_iters=stop)
                 )
             weights = checkpoint.find(Path(folder)).weights()
             return torch.cat([weights[name].flatten() for name in sorted(weights)])
@@ -243,7 +248,9 @@ def print_machine(world: World) -> None:
 
 
 def main(cfg: CheckSettings) -> None:
-    world = World(settings_for(device=cfg.device, dtype=cfg.dtype))
+    world = World(
+        Machine(device=cfg.device, dtype=cfg.dtype), seed=0, tokens_per_pass=math.prod(BATCH)
+    )
     print_machine(world)
     failed = []
     for check in all_checks(world):

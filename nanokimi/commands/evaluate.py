@@ -28,8 +28,8 @@ class EvaluateSettings:
 
 def main(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
-        return print(f"{__doc__}\n{settings.describe(EvaluateSettings)}")
-    paths, flags = settings.split_arguments(arguments)
+        return print(settings.help_for(EvaluateSettings, __doc__))
+    paths, flags = settings.split_arguments(arguments, EvaluateSettings)
     cfg = settings.load(EvaluateSettings, [], flags)
     texts = [*paths, cfg.dataset] if cfg.dataset else paths
     if len(texts) != 1:

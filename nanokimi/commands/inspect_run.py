@@ -25,8 +25,8 @@ class InspectSettings:
 
 def main(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
-        return print(f"{__doc__}\n{settings.describe(InspectSettings)}")
-    paths, flags = settings.split_arguments(arguments)
+        return print(settings.help_for(InspectSettings, __doc__))
+    paths, flags = settings.split_arguments(arguments, InspectSettings)
     cfg = settings.load(InspectSettings, [], flags)
     runs = [*paths, cfg.out_dir] if cfg.out_dir else paths
     if len(runs) > 1:

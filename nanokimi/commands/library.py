@@ -19,16 +19,17 @@ from nanokimi import export, inspection, scale
 from nanokimi.commands import start
 from nanokimi.device import pick_device
 from nanokimi.errors import UserError
+from nanokimi.loader import top_level
 from nanokimi.plugins import given, models
 from nanokimi.run import code, curves, folder, resume
 from nanokimi.run.changes import load_run
 from nanokimi.run.checkpoint import Checkpoint
 from nanokimi.run.metrics import Metrics, read_metrics
+from nanokimi.settings import Config
 from nanokimi.settings import load as load_settings
 from nanokimi.settings.checks import check_ranges
 from nanokimi.util import plots
 from nanokimi.util.files import progress
-from nanokimi.util.imports import top_level
 from nanokimi.util.notes import muted
 from nanokimi.util.once import one_command
 
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from data import Tokenizer
-    from train import Settings
 
 EVALUATED_AT_ONCE = 2**18  # tokens, which bounds the memory for a text of any length
 TURN = threading.RLock()  # of whatever draws from torch's generator
@@ -80,7 +80,7 @@ class TrainedModel:
             seed=seed or 0,
         )
         cfg = load_settings(sample.SampleSettings, [], values)
-        check_ranges(cfg)
+        check_ranges(vars(cfg))
         saved = self._saved
         with TURN, nullcontext() if seed is None else own_generators():
             if seed is not None:
@@ -108,12 +108,9 @@ class TrainedModel:
         if len(tokens) < 2:
             raise UserError(f"{path} has {len(tokens)} token(s), and a loss needs two or more")
         block_size = models.config_values(self.model)["block_size"]
-        cfg = train.Settings(
-            device=str(next(self.model.parameters()).device).replace("mps:0", "mps"),
-            block_size=block_size,
-            batch_size=self.settings["batch_size"],
-        )
-        world = scale.World(cfg)
+        device = str(next(self.model.parameters()).device).replace("mps:0", "mps")
+        tokens_per_pass = self.settings["batch_size"] * block_size
+        world = scale.World(scale.Machine(device=device), seed=0, tokens_per_pass=tokens_per_pass)
 
         nats = 0.0
         n_bytes = 0
@@ -131,7 +128,7 @@ class TrainedModel:
 
     def _documents(self) -> str:
         """How to cut another text, so that end-of-text means what it meant in training."""
-        if self._saved.is_list:
+        if self._saved.reads_lines:
             return "lines"
         return "whole" if self._saved.start_token is None else self.settings["documents"]
 
@@ -197,8 +194,7 @@ def fit(*config_files: str | Path, **settings: object) -> TrainedModel:
     with like_a_new_process():
         cfg = start.load_settings(train.Settings, configs, as_flags(settings), train.train)
         with run_folder_for(cfg) as run:
-            cfg.out_dir = str(run)
-            train.train(cfg)
+            train.train(cfg.replace(out_dir=run))
         return load(run, model=cfg.model)
 
 
@@ -259,7 +255,7 @@ def listed(setting: str, values: object) -> str:
 
 
 @contextmanager
-def run_folder_for(cfg: "Settings") -> Iterator[Path]:
+def run_folder_for(cfg: Config) -> Iterator[Path]:
     if cfg.out_dir or cfg.init_from == "resume":
         yield folder.find_run(cfg.out_dir)
         return

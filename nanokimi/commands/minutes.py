@@ -3,25 +3,23 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from nanokimi import scale
 from nanokimi.commands import small_text
 from nanokimi.commands.small_text import FEWEST_STEPS
 from nanokimi.errors import UserError
+from nanokimi.loader import top_level
 from nanokimi.run import Run, watch
 from nanokimi.run.timing import EVALUATION_COST, time_steps
-from nanokimi.settings import checks, sizes
+from nanokimi.settings import Config, sizes
 from nanokimi.settings.sizes import SIZES
-from nanokimi.util.imports import top_level
 from nanokimi.util.notes import muted, note
 
 if TYPE_CHECKING:
     from data import Dataset
-    from train import Settings
 
-Train = Callable[["Settings"], dict]
+Train = Callable[[Config], dict]
 
 MOST_MINUTES = 7 * 24 * 60
 TIMED_STEPS = 5  # of each size, on the way to the right one
@@ -29,7 +27,7 @@ TIMED_FRACTION = 0.04  # of the time goes into timing that one again,
 MOST_TIMED_SECONDS = 20  # up to this
 
 
-def check(cfg: "Settings") -> None:
+def check(cfg: Config) -> None:
     if not 0 < cfg.minutes <= MOST_MINUTES:
         raise UserError(f"minutes must be from 0 to {MOST_MINUTES:,}, not {cfg.minutes:g}")
     if scale.under_torchrun():
@@ -38,13 +36,13 @@ def check(cfg: "Settings") -> None:
         note("minutes times the steps without compile, so the run may end earlier or later")
 
 
-def choose(minutes: float, with_flags: Callable[..., "Settings"], train: Train) -> dict[str, int]:
+def choose(minutes: float, with_flags: Callable[..., Config], train: Train) -> dict[str, int]:
     """The flags that stand for the minutes. The time that choosing takes is part of them."""
     cfg = with_flags()
     data = prepare(cfg)
     deadline = time.monotonic() + 60 * minutes
 
-    def steps_that_fit(cfg: "Settings", step_seconds: float) -> int:
+    def steps_that_fit(cfg: Config, step_seconds: float) -> int:
         return steps_within(deadline - time.monotonic(), step_seconds, cfg, len(data.val))
 
     # Go up while there is time for over twice a size's steps: the next is four times the work.
@@ -82,24 +80,25 @@ def choose(minutes: float, with_flags: Callable[..., "Settings"], train: Train) 
     return chosen | {"max_iters": steps}
 
 
-def prepare(cfg: "Settings") -> "Dataset":
+def prepare(cfg: Config) -> "Dataset":
     """Tokenize the text, off the clock, and meet now the errors that the run would meet."""
+    data = top_level("data")
     with muted():  # the run will give the same notes
-        cfg = checks.checked(cfg)
-        run = Run(cfg, scale.World(cfg))
-    return top_level("data").dataset_for(cfg, run.vocabulary, run.trained_on)
+        world = scale.World(cfg.part(scale.Machine), cfg.seed, cfg.batch_size * cfg.block_size)
+        run = Run(cfg, world)
+    return data.dataset_for(cfg.part(data.DataSettings), run.vocabulary, run.trained_on)
 
 
-def has_its_shape(with_flags: Callable[..., "Settings"]) -> bool:
+def has_its_shape(with_flags: Callable[..., Config]) -> bool:
     """Whether the depth or the width is the same at any size, as when a config file sets it."""
-    first = asdict(with_flags(size=1))
-    second = asdict(with_flags(size=2))
+    first = with_flags(size=1).values
+    second = with_flags(size=2).values
     return any(first.get(name) == second.get(name) for name in ("n_layer", "n_embd"))
 
 
-def steps_within(seconds: float, step_seconds: float, cfg: "Settings", n_val_tokens: int) -> int:
+def steps_within(seconds: float, step_seconds: float, cfg: Config, n_val_tokens: int) -> int:
     """How many steps end within the time, with the evaluations on the way and at the end."""
-    tokens_per_step = sizes.tokens_per_step(cfg)
+    tokens_per_step = cfg.tokens_per_step
 
     def evaluation_in_steps(most_tokens: int) -> float:
         return EVALUATION_COST * min(n_val_tokens, most_tokens or math.inf) / tokens_per_step

@@ -31,8 +31,8 @@ class PlotSettings:
 
 def main(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
-        return print(f"{__doc__}\n{settings.describe(PlotSettings)}")
-    names, flags = settings.split_arguments(arguments)
+        return print(settings.help_for(PlotSettings, __doc__))
+    names, flags = settings.split_arguments(arguments, PlotSettings)
     cfg = settings.load(PlotSettings, [], flags)
     target = Path(cfg.to).expanduser()
     check_target(target)

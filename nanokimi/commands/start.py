@@ -1,47 +1,57 @@
 """A run's settings, from config files and flags, an earlier run, and the time that it may take."""
 
-from typing import TYPE_CHECKING
+import sys
+from collections.abc import Iterable
 
-from nanokimi import settings
+from nanokimi import scale
 from nanokimi.commands import minutes, small_text
 from nanokimi.commands.minutes import Train
-from nanokimi.errors import UserError
+from nanokimi.device import keep_freed_memory
+from nanokimi.errors import UserError, plain_errors
 from nanokimi.run import folder, resume
-from nanokimi.settings.flags import SettingsDict
-from nanokimi.settings.layers import Inherit
-from nanokimi.util import sources
+from nanokimi.settings import Config, checks, split_arguments, training
+from nanokimi.settings.flags import HELP
+from nanokimi.settings.schema import Values, describe
 from nanokimi.util.notes import muted, note
 from nanokimi.util.once import one_command
 
-if TYPE_CHECKING:
-    from train import Settings
+
+def main(cls: type, about: str | None, train: Train) -> None:
+    """train.py as a command. `cls` is its Settings."""
+    keep_freed_memory()
+    with plain_errors(), scale.main_process_reports():
+        train(load_settings(cls, *command_line(cls, about), train))
 
 
-def load(
-    cls: type["Settings"],
-    configs: list[str],
-    flags: SettingsDict,
-    inherit: Inherit = resume.inherited_settings,
-) -> "Settings":
-    return settings.load(cls, configs, flags, inherit, small_text.adapted)
-
-
-def read_settings(cls: type["Settings"], about: str | None, train: Train) -> "Settings":
-    configs, flags = settings.read_command_line(cls, about)
-    return load_settings(cls, configs, flags, train)
+def command_line(cls: type, about: str | None) -> tuple[list[str], Values]:
+    arguments = [word for word in sys.argv[1:] if word not in HELP]
+    configs, flags = split_arguments(arguments, cls, *cls.groups)  # type: ignore[attr-defined]
+    if HELP & set(sys.argv):
+        print(f"{about}\n{describe(training.configure(cls, configs, flags).schema)}")
+        sys.exit()
+    return configs, flags
 
 
 @one_command()
-def load_settings(
-    cls: type["Settings"], configs: list[str], flags: SettingsDict, train: Train
-) -> "Settings":
+def load(
+    cls: type,
+    configs: list[str],
+    flags: Values,
+    inherit: training.Inherit = resume.inherited_settings,
+    other_models: Iterable[str] = (),
+) -> Config:
+    cfg = checks.checked(training.configure(cls, configs, flags, inherit, other_models))
+    return small_text.adapted(cfg)
+
+
+@one_command()
+def load_settings(cls: type, configs: list[str], flags: Values, train: Train) -> Config:
     """In the result, minutes has become a size and a number of steps."""
-    sources.refuse_stale([sources.ROOT / f"{name}.py" for name in ("train", "model", "optimizer")])
     cfg = load(cls, configs, flags)
     if not cfg.minutes:
         return cfg
 
-    def with_flags(**chosen: int) -> "Settings":
+    def with_flags(**chosen: int) -> Config:
         with muted():  # the notes have been given above
             all_flags = flags | chosen | {"minutes": 0}
             return load(cls, configs, all_flags)

@@ -4,9 +4,8 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import combinations
-from typing import TYPE_CHECKING
 
 from nanokimi import settings
 from nanokimi.comparison.arms import Arm, SettingsDict, changed
@@ -14,14 +13,10 @@ from nanokimi.comparison.command import NO_EFFECT_ON_LOSS
 from nanokimi.comparison.configure import note_only_for
 from nanokimi.comparison.trials import DATA_SETTINGS
 from nanokimi.errors import UserError
-from nanokimi.settings import checks
-from nanokimi.settings.sizes import tokens_per_step
+from nanokimi.settings import Config, checks
 from nanokimi.util.files import json_hash
 from nanokimi.util.notes import note
 from nanokimi.util.once import one_command
-
-if TYPE_CHECKING:
-    from train import Settings
 
 MAX_VALUES = 20
 TOKENS_PER_STEP = ("batch_size", "gradient_accumulation_steps", "block_size")
@@ -138,7 +133,7 @@ def check_arms(cases: list[Case]) -> None:
             )
         with errors_at(case.label):
             for arm in case.arms:
-                checks.check_ranges(arm.cfg)
+                checks.checked(arm.cfg)
 
     swept = {name for arm in first.arms for name in arm.sweeps}
     if first.setting in swept:
@@ -160,10 +155,9 @@ def keep_tokens(cases: list[Case], configured: list[Arm]) -> None:
                 arm.cfg = with_tokens_of(originals[arm.name], arm.cfg, case.label)
 
 
-def with_tokens_of(original: "Settings", cfg: "Settings", label: str) -> "Settings":
-    checks.check_ranges(original)
-    tokens = original.max_iters * tokens_per_step(original)
-    exact_steps = tokens / tokens_per_step(cfg)
+def with_tokens_of(original: Config, cfg: Config, label: str) -> Config:
+    tokens = original.max_iters * original.tokens_per_step
+    exact_steps = tokens / cfg.tokens_per_step
     steps = max(1, round(exact_steps))
     rounding = steps / exact_steps - 1
     if abs(rounding) > MAX_ROUNDING:
@@ -172,7 +166,7 @@ def with_tokens_of(original: "Settings", cfg: "Settings", label: str) -> "Settin
             f"would change them by over {MAX_ROUNDING:.0%}. Leave out this value, or give a "
             f"--max_iters that is a multiple of {steps_that_divide(original, cfg)}"
         )
-    if tokens % tokens_per_step(cfg):
+    if tokens % cfg.tokens_per_step:
         note(f"at {label}, {exact_steps:.2f} steps are rounded to {steps}: {rounding:+.1%} tokens")
 
     warmup = round(original.warmup_iters * steps / original.max_iters)
@@ -181,10 +175,10 @@ def with_tokens_of(original: "Settings", cfg: "Settings", label: str) -> "Settin
     return changed(cfg, {"max_iters": steps, "warmup_iters": warmup})
 
 
-def steps_that_divide(original: "Settings", cfg: "Settings") -> int:
+def steps_that_divide(original: Config, cfg: Config) -> int:
     """The fewest of the original's steps whose tokens make whole steps of the other's."""
-    common = math.lcm(tokens_per_step(original), tokens_per_step(cfg))
-    return common // tokens_per_step(original)
+    common = math.lcm(original.tokens_per_step, cfg.tokens_per_step)
+    return common // original.tokens_per_step
 
 
 def keep_unaffected_arms(cases: list[Case], configured: list[Arm]) -> None:
@@ -202,12 +196,12 @@ def keep_unaffected_arms(cases: list[Case], configured: list[Arm]) -> None:
                 arm.cfg = originals[arm.name]
 
 
-def refuse_same_runs(cases: list[Case], fingerprint: Callable[["Settings"], str]) -> None:
+def refuse_same_runs(cases: list[Case], fingerprint: Callable[[Config], str]) -> None:
     """Two values can be written differently, be overridden, or give the same tokens."""
     setting = cases[0].setting
 
-    def deciding(cfg: "Settings") -> SettingsDict:
-        values = asdict(cfg.resolved())
+    def deciding(cfg: Config) -> SettingsDict:
+        values = checks.with_widths(cfg).values
         if setting == "size":
             return {name: values.get(name) for name in WORK}
         return values | dict.fromkeys(DATA_SETTINGS, fingerprint(cfg))

@@ -1,16 +1,12 @@
 """An arm of a comparison: its settings, and what has been tried with it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
-from nanokimi import plugins, settings
 from nanokimi.comparison.stats import Curve
-from nanokimi.errors import UserError
-from nanokimi.plugins import models
-
-if TYPE_CHECKING:
-    from train import Settings
+from nanokimi.plugins import models, optimizers
+from nanokimi.settings import Config, checks
 
 SettingsDict = dict[str, Any]  # some settings, by name
 Record = dict[str, Any]  # results.json, or a part of it
@@ -21,7 +17,7 @@ class Arm:
     """An optimizer, a model or a variant. A point is a choice of the settings being tuned."""
 
     name: str
-    cfg: "Settings"
+    cfg: Config
     sweeps: dict[str, list] = field(default_factory=dict)  # the values to try, by setting
     tried: list[Record] = field(default_factory=list)  # the tuning runs
     finals: list[Record] = field(default_factory=list)  # the winner, on each fresh seed
@@ -29,15 +25,19 @@ class Arm:
     def ignores(self, setting: str) -> bool:
         """Whether every run has this setting, but this model or optimizer has no use for it."""
         if setting == "balance_rate":  # 0 turns off even a kind of balancing that takes no rate
-            return not hasattr(models.model_class(models.load(self.cfg.model)), "after_step")
-        if all(setting in models.unused_settings(cfg) for cfg in self.candidates()):
+            return not hasattr(models.load(self.cfg.model).Model, "after_step")
+        if all(setting in models.unused_settings(cfg.values) for cfg in self.candidates()):
             return True
-        return plugins.ignores(self.cfg.optimizer, setting, self.cfg.optimizer_args)
+        return setting in optimizers.unused_settings(self.rule, self.cfg.optimizer_args)
+
+    @property
+    def rule(self) -> optimizers.Rule:
+        return optimizers.rule_for(self.cfg.optimizer, self.cfg.optimizer_args)
 
     def swept_values(self) -> int:
         return sum(len(values) for values in self.sweeps.values())
 
-    def candidates(self) -> list["Settings"]:
+    def candidates(self) -> list[Config]:
         """Its settings as configured, and with each swept value."""
         cfgs = [self.cfg]
         for name, values in self.sweeps.items():
@@ -60,7 +60,7 @@ class Arm:
         return losses
 
 
-def candidates(arms: Iterable[Arm]) -> list["Settings"]:
+def candidates(arms: Iterable[Arm]) -> list[Config]:
     return [cfg for arm in arms for cfg in arm.candidates()]
 
 
@@ -71,11 +71,6 @@ def tokens_of(record: Record) -> int:
     return record["steps"] * sequences * values["block_size"]
 
 
-def changed(cfg: "Settings", point: SettingsDict) -> "Settings":
+def changed(cfg: Config, point: SettingsDict) -> Config:
     """A copy of the settings, with the point's values read as if they were flags."""
-    layers = [settings.read_flag(type(cfg), name, value) for name, value in point.items()]
-    values = settings.merge([{"optimizer_args": cfg.optimizer_args}, *layers])
-    try:
-        return replace(cfg, **values)
-    except ValueError as error:  # sizes that do not fit together
-        raise UserError(error) from None
+    return checks.checked(cfg.replace(**point))

@@ -3,8 +3,7 @@
 import io
 from argparse import Namespace
 from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from nanokimi.comparison import stats, text
 from nanokimi.comparison.across import Case
@@ -12,10 +11,7 @@ from nanokimi.comparison.arms import Arm, Record
 from nanokimi.comparison.budgets import Budgets, TrainArms
 from nanokimi.comparison.trials import CURVE_POINTS, DIVERGENCE, Trials, as_trial, read_result
 from nanokimi.run.timing import EVALUATION_COST, Pace, time_steps
-from nanokimi.settings.sizes import tokens_per_step
-
-if TYPE_CHECKING:
-    from train import Settings
+from nanokimi.settings import Config
 
 TIMED_STEPS = 6
 USUAL_EXTRA_TRIALS = 2  # what it takes to bracket a best rate that is 4 times off its start
@@ -39,7 +35,7 @@ class DryRun(Trials):
         )
         self.foreseen: dict[str, Record] = {}
 
-    def run(self, label: str, cfg: "Settings", timed: bool = False) -> Record:
+    def run(self, label: str, cfg: Config, timed: bool = False) -> Record:
         key = self.key(as_trial(cfg, timed))
         stored = read_result(self.folder / "runs" / key)
         if stored is not None:
@@ -110,8 +106,8 @@ def runs_left(record: Record) -> int:
     return sum(run["run"] is None for run in record["tuning"] + record["finals"])
 
 
-def pace_of(cfg: "Settings", runs: Trials) -> Pace:
-    cfg = replace(as_trial(cfg, timed=False), learning_rate=1e-4)
+def pace_of(cfg: Config, runs: Trials) -> Pace:
+    cfg = as_trial(cfg, timed=False).replace(learning_rate=1e-4)
     try:
         time_steps(cfg, 1, runs.train)  # imports and compiles, which later runs need not
         return time_steps(cfg, TIMED_STEPS, runs.train)
@@ -120,11 +116,11 @@ def pace_of(cfg: "Settings", runs: Trials) -> Pace:
 
 
 def seconds_left(
-    record: Record, cfg: "Settings", pace: Pace, split_size: int, extra_trials: int = 0
+    record: Record, cfg: Config, pace: Pace, split_size: int, extra_trials: int = 0
 ) -> float:
     def evaluation(max_tokens: int) -> float:
         tokens = min(max_tokens or split_size, split_size)
-        return EVALUATION_COST * pace.step * tokens / tokens_per_step(cfg)
+        return EVALUATION_COST * pace.step * tokens / cfg.tokens_per_step
 
     one_run = pace.overhead + record["steps"] * pace.step + evaluation(cfg.final_eval_tokens)
     # On a fresh seed, each point of the curve is also saved, which about doubles the overhead.
@@ -146,7 +142,7 @@ def print_plan(cases: list[Case], forecasts: list[Forecast]) -> None:
                 case.setting: case.text,
                 "steps": f"{cfg.max_iters:,}",
                 "warm-up": f"{cfg.warmup_iters:,}",
-                "tokens": f"{cfg.max_iters * tokens_per_step(cfg):,}",
+                "tokens": f"{cfg.max_iters * cfg.tokens_per_step:,}",
                 "runs left": str(forecast.runs),
                 "time": time_left([forecast]) if forecast.most_seconds else "",
             }

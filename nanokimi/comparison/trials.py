@@ -9,10 +9,8 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import mean
-from typing import TYPE_CHECKING
 
 import torch
 from tqdm import tqdm
@@ -26,10 +24,8 @@ from nanokimi.errors import Diverged, UserError
 from nanokimi.run import checkpoint, updates
 from nanokimi.run.metrics import read_metrics
 from nanokimi.run.watch import unwatched
+from nanokimi.settings import Config
 from nanokimi.util.files import json_hash, write_json
-
-if TYPE_CHECKING:
-    from train import Settings
 
 DIVERGENCE = (Diverged, torch.linalg.LinAlgError)  # a plug-in's SVD may meet the NaN first
 DATA_SETTINGS = (
@@ -44,25 +40,25 @@ DATA_SETTINGS = (
 CURVE_POINTS = 10  # evaluations in a run on a fresh seed
 
 
-def data_settings(cfg: "Settings") -> tuple:
+def data_settings(cfg: Config) -> tuple:
     """Runs that agree on these read the same tokens."""
     return tuple(getattr(cfg, name) for name in DATA_SETTINGS)
 
 
-def as_trial(cfg: "Settings", timed: bool) -> "Settings":
+def as_trial(cfg: Config, timed: bool) -> Config:
     """The settings with which a comparison trains a run."""
     eval_interval = max(1, cfg.max_iters // CURVE_POINTS) if timed else 0
     if not timed:  # so that asking for it repeats no tuning
-        cfg = replace(cfg, inspect_interval=0)
-    return replace(cfg, eval_interval=eval_interval, quiet=True, sample_tokens=0, overwrite=False)
+        cfg = cfg.replace(inspect_interval=0)
+    return cfg.replace(eval_interval=eval_interval, quiet=True, sample_tokens=0, overwrite=False)
 
 
 class Trials:
     def __init__(
         self,
         folder: Path,
-        train: Callable[["Settings"], Record],
-        fingerprint: Callable[["Settings"], str],
+        train: Callable[[Config], Record],
+        fingerprint: Callable[[Config], str],
         metric: str,
         code: Code,
         fingerprints: dict[tuple, str],
@@ -84,19 +80,19 @@ class Trials:
         self.planned = 0
         self.durations = []
 
-    def first_fingerprint(self, cfg: "Settings") -> str:
+    def first_fingerprint(self, cfg: Config) -> str:
         if data_settings(cfg) not in self.fingerprints:
             self.fingerprints[data_settings(cfg)] = self.fingerprint(cfg)
         return self.fingerprints[data_settings(cfg)]
 
-    def key(self, cfg: "Settings") -> str:
-        settings = asdict(replace(cfg, dataset="", out_dir="", checkpoint_interval=0))
+    def key(self, cfg: Config) -> str:
+        settings = cfg.replace(dataset="", out_dir="", checkpoint_interval=0).values
         tokens = self.first_fingerprint(cfg)
         code = self.code.identity(cfg)
         machine = device_name(pick_device(cfg.device))  # its seconds would not carry over
         return json_hash([settings, tokens, code, torch.__version__, machine])[:16]
 
-    def run(self, label: str, cfg: "Settings", timed: bool = False) -> Record:
+    def run(self, label: str, cfg: Config, timed: bool = False) -> Record:
         """A run's last line of metrics, with its curve. One that diverged has an infinite loss."""
         cfg = as_trial(cfg, timed)
         folder = self.folder / "runs" / self.key(cfg)
@@ -122,7 +118,7 @@ class Trials:
     def with_loss(self, result: Record, key: str) -> Record:
         return dict(result, loss=result.get(self.metric, math.inf), run=f"runs/{key}")
 
-    def train_in(self, folder: Path, cfg: "Settings", timed: bool) -> Record:
+    def train_in(self, folder: Path, cfg: Config, timed: bool) -> Record:
         self.refuse_edited_code(cfg)
         self.prepare(cfg, timed)
         if saved_fingerprint(folder) == self.first_fingerprint(cfg) and is_whole(folder):
@@ -133,7 +129,7 @@ class Trials:
                 shutil.rmtree(folder)
 
         try:
-            result = self.train(replace(cfg, out_dir=str(folder), init_from=init_from))
+            result = self.train(cfg.replace(out_dir=str(folder), init_from=init_from))
         except DIVERGENCE:
             result = {}
         except BaseException:
@@ -151,29 +147,29 @@ class Trials:
         curve = [line for line in read_metrics(folder) if "val_loss" in line]
         return dict(result, curve=curve) | spectrum_of(folder)
 
-    def prepare(self, cfg: "Settings", timed: bool) -> None:
+    def prepare(self, cfg: Config, timed: bool) -> None:
         """Start every timed run alike: with its kernels loaded and chosen, and the memory free."""
-        warm_up = replace(cfg, max_iters=12, eval_interval=0, seed=0, learning_rate=1e-4)
+        warm_up = cfg.replace(max_iters=12, eval_interval=0, seed=0, learning_rate=1e-4)
         if cfg.compile:  # or the arms would use up torch's limit on recompiling
             torch.compiler.reset()
             self.warm.clear()
         if timed and repr(warm_up) not in self.warm:
             with tempfile.TemporaryDirectory() as scratch, suppress(*DIVERGENCE):
-                self.train(replace(warm_up, out_dir=scratch))
+                self.train(warm_up.replace(out_dir=scratch))
         self.warm.add(repr(warm_up))  # a tuning run is a warm-up too
         gc.collect()
         torch.cuda.empty_cache()
 
-    def refuse_edited_code(self, cfg: "Settings") -> None:
+    def refuse_edited_code(self, cfg: Config) -> None:
         edited = self.code.edited_file(cfg)
         if edited:
             raise changed_meanwhile(str(edited))
 
-    def refuse_edited_text(self, cfg: "Settings", fingerprint: str) -> None:
+    def refuse_edited_text(self, cfg: Config, fingerprint: str) -> None:
         if fingerprint != self.first_fingerprint(cfg):
             raise changed_meanwhile(f"the text of dataset={cfg.dataset}")
 
-    def check_one_text(self, cfgs: list["Settings"]) -> None:
+    def check_one_text(self, cfgs: list[Config]) -> None:
         """Arms with different tokenizers read the text in turn, and an edit could fall between."""
         distinct = {data_settings(cfg): cfg for cfg in cfgs}
         if len(distinct) > 1:

@@ -74,7 +74,7 @@ def _check_against_model_py(
         "DeepSeek-V3 from its weights. If model.py was edited after this run, restore it and "
         "export again. If the run was trained with that edit, it cannot be exported"
     )
-    model = models.build("k2", saved.model_config)
+    model = models.new_model("k2", saved.model_config)
     try:
         model.load_state_dict(weights)
     except RuntimeError:

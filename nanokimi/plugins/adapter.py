@@ -8,43 +8,39 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from nanokimi import scale
 from nanokimi.errors import UserError
 from nanokimi.plugins import saving
-from nanokimi.plugins.classes import one_line
+from nanokimi.scale.launch import under_torchrun
 
-if TYPE_CHECKING:
-    from optimizer import Group
+Group = dict  # one of an optimizer's param_groups
+
+
+def adapted(
+    cls: type[Optimizer], groups: list[Group], run_seed: int, run_compiles: bool, **args: object
+) -> "Adapter":
+    has_modes = all(callable(getattr(cls, name, None)) for name in ("train", "eval"))
+    return (AdapterWithModes if has_modes else Adapter)(cls, groups, args, run_seed, run_compiles)
 
 
 class Adapter:
     """To the run, an optimizer of the model's parameters. `theirs` sees only the copies."""
 
+    needs_whole_model = True  # on every rank
+
     def __init__(
-        self,
-        cls: type[Optimizer],
-        groups: list["Group"],
-        args: dict,
-        *,
-        name: str,
-        seed: int,
-        compile: bool,
-        quiet: bool,
+        self, cls: type[Optimizer], groups: list[Group], args: dict, seed: int, compile: bool
     ) -> None:
         self.cls = cls
-        self.param_groups = groups
+        self.defaults = {"lr": args["lr"], "weight_decay": args.get("weight_decay")}
+        self.param_groups = [self.defaults | group for group in groups]
         self.args = args
-        self.name = name
         self.seed = seed
         self.compile = compile
-        self.quiet = quiet
-        self.defaults: dict = {}
         self.steps = 0
 
     @property
@@ -65,11 +61,11 @@ class Adapter:
             self.group_of |= dict.fromkeys(copies, group)
             # Some libraries' Muon requires use_muon, and the others pass over it.
             their_group = dict(params=copies, lr=group.get("peak_lr", group["lr"]))
-            their_group["use_muon"] = group["hidden"]
+            their_group["use_muon"] = group["use_muon"]
             if "weight_decay" in self.args:
                 their_group["weight_decay"] = group["weight_decay"]
             groups.append(their_group)
-        with self.calling(), redirect_stdout(io.StringIO()) if self.quiet else nullcontext():
+        with self.calling(), self.explaining_first_step(), redirect_stdout(io.StringIO()):
             return self.cls(groups, **self.args)
 
     @contextmanager
@@ -103,7 +99,7 @@ class Adapter:
 
     def step(self) -> None:
         self.steps += 1
-        if scale.under_torchrun():  # or ranks that round at random would drift apart
+        if under_torchrun():  # or ranks that round at random would drift apart
             torch.manual_seed(hash((self.seed, self.steps)))
         with self.on_copies() as theirs:
             for their_group in theirs.param_groups:  # which it may have split or reordered
@@ -118,14 +114,16 @@ class Adapter:
 
     @contextmanager
     def explaining_first_step(self) -> Iterator[None]:
-        """A class may pass the dry run, and fail on a new model's many zero gradients."""
+        """Some need a closure, or take only matrices, or refuse one of their arguments."""
         try:
             yield
         except Exception as error:
             if self.steps > 1 or isinstance(error, torch.OutOfMemoryError):
                 raise
-            message = f"optimizer={self.name}: its first step raised {one_line(error)}"
-            raise UserError(message) from None
+            raise UserError(
+                f"{self.cls.__name__} cannot start ({type(error).__name__}: {error}). "
+                "If it takes only matrices, add --optimizer_args.all_parameters=false"
+            ) from None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.param_groups:
@@ -155,7 +153,8 @@ class AdapterWithModes(Adapter):
             theirs.eval()  # type: ignore[attr-defined]
 
 
-def pieces(tensor: Tensor, group: "Group") -> list[Tensor]:
+def pieces(tensor: Tensor, group: Group) -> list[Tensor]:
     """The matrices of a stack, or else the tensor itself."""
     tensor = tensor.detach()
-    return list(tensor.unbind()) if tensor.ndim == 3 and group["stacks"] else [tensor]
+    is_stack = tensor.ndim == 3 and group["use_muon"] and not group["flatten"]
+    return list(tensor.unbind()) if is_stack else [tensor]

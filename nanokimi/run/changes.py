@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection
 from pathlib import Path
-from types import ModuleType
 
 import torch
 from torch import nn
@@ -15,6 +14,7 @@ from nanokimi.run import checkpoint, probe
 from nanokimi.run.checkpoint import Checkpoint
 from nanokimi.scale.packing import Tensors
 from nanokimi.settings.flags import convert
+from nanokimi.settings.schema import schema_of
 from nanokimi.util.files import as_json
 from nanokimi.util.notes import note
 
@@ -35,21 +35,19 @@ def use_old_copy(saved: Checkpoint) -> str:
     return f"The run keeps a copy of its code: to use that, add --model={path}"
 
 
-def rebuild(plugin: ModuleType, model_config: dict, seed: int) -> nn.Module:
+def rebuild(name: str, model_config: dict, seed: int) -> nn.Module:
     """A model in the shape that a run has, with new weights."""
-    config_class = plugin.ModelConfig
-    known = models.config_fields(config_class)
+    schema = schema_of(models.load(name).ModelConfig)
     values = dict(model_config)
-    for setting in set(values) & set(known):
+    for setting in set(values) & set(schema):
         if isinstance(values[setting], list):  # older checkpoints kept no tuples
-            values[setting] = convert(config_class, setting, values[setting])
-    with models.seeded(seed):  # for unsaved buffers
-        return models.build(plugin, values)
+            values[setting] = convert(schema[setting], setting, values[setting])
+    return models.new_model(name, values, seed)  # the seed is for unsaved buffers
 
 
-def check_repeatable(plugin: ModuleType, model_config: dict) -> None:
-    first = rebuild(plugin, model_config, seed=0)
-    second = rebuild(plugin, model_config, seed=0)
+def check_repeatable(name: str, model_config: dict) -> None:
+    first = rebuild(name, model_config, seed=0)
+    second = rebuild(name, model_config, seed=0)
     second.load_state_dict(first.state_dict())
     tokens = probe.fixed_tokens(model_config["vocab_size"], min(8, model_config["block_size"]))
     idx = torch.tensor([tokens])
@@ -145,10 +143,10 @@ def has_changed(saved: Checkpoint, model: nn.Module) -> bool:
     return True
 
 
-def change_message(saved: Checkpoint, plugin: ModuleType) -> str:
+def change_message(saved: Checkpoint, name: str) -> str:
     message = f"the model's code has changed since {saved.path} was saved, and gives other logits"
     copy = old_copy(saved)
-    if copy and copy.resolve() == Path(vars(plugin).get("__file__", "")).resolve():
+    if copy and copy.resolve() == Path(name).resolve():
         return f"{message}. This is the run's own copy: was it, or a library that it uses, edited?"
     return f"{message}. {use_old_copy(saved)}"
 
@@ -160,24 +158,18 @@ def lost_settings_message(saved: Checkpoint, names: list[str]) -> str:
     return f"{saved.run} was trained with {listed}, which today's code has no setting for{where}"
 
 
-def load_run(
-    out_dir: str | Path, which: str, name: str = "", k2: ModuleType | None = None
-) -> tuple[Checkpoint, nn.Module]:
-    """A checkpoint and its model, on the CPU, after a warning if the model's code has changed.
-
-    `k2` is the caller's model.py, which in a copy of the scripts is not the package's.
-    """
+def load_run(out_dir: str | Path, which: str, name: str = "") -> tuple[Checkpoint, nn.Module]:
+    """A checkpoint and its model, on the CPU, after a warning if the model's code has changed."""
     warm_up_vector_math()
     saved, weights = checkpoint.load(out_dir, which)
     if name:
         models.trust(name)
     else:
         name = models.trusted(saved.settings.get("model", "k2"), saved.run)
-    plugin = k2 if k2 and name == "k2" else models.load(name)
-    if lost := sorted(set(saved.model_config) - models.setting_names(plugin)):
+    if lost := sorted(set(saved.model_config) - models.setting_names(models.load(name))):
         note(lost_settings_message(saved, lost))
-    model = rebuild(plugin, saved.model_config, saved.settings["seed"])
+    model = rebuild(name, saved.model_config, saved.settings["seed"])
     load_weights(saved, model, weights)
     if has_changed(saved, model):
-        note(change_message(saved, plugin))
+        note(change_message(saved, name))
     return saved, model.eval()

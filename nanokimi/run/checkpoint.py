@@ -77,6 +77,11 @@ class Checkpoint:
         """Whether end-of-text stands for a line end."""
         return self.meta.get("is_list", False) and self.start_token is not None
 
+    @property
+    def reads_lines(self) -> bool:
+        """It has seen end-of-text and no line end, so another text's lines are its documents."""
+        return self.start_token is not None and not self.meta.get("has_line_ends", True)
+
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Around code that reads these files, and around no other."""

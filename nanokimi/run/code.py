@@ -1,34 +1,28 @@
 """A run's copy of the code that made it. The copy is for the user: nothing here runs it."""
 
 import hashlib
-import inspect
 import re
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from types import ModuleType
 
-from nanokimi import plugins
-from nanokimi.plugins import given, models
+from nanokimi import loader
+from nanokimi.loader import MANIFEST, ROOT
+from nanokimi.plugins import given, models, optimizers
+from nanokimi.settings import Config
 from nanokimi.util import files
-from nanokimi.util.imports import K2_NAMES, MANIFEST
-from nanokimi.util.sources import ROOT, imported_names, read_bytes, refuse_stale, source_files
 
-if TYPE_CHECKING:
-    from train import Settings
-
-NOT_COPIED = ("nanokimi", "data")
 GIVEN_TEXT = re.compile(r"text-[0-9a-f]{16}\.(txt|jsonl)")
 
 Sources = dict[str, bytes]  # by their paths in the copy
 
 
-def read_sources(cfg: "Settings") -> Sources:
-    named = named_files(cfg)
-    refuse_stale([path for _, path in named])
+def read_sources(cfg: Config, script: Path) -> Sources:
     sources: Sources = {}
-    for name, path in named:
-        while sources.setdefault(name, read_bytes(path)) != read_bytes(path):  # two of one name
+    for name, path in named_files(cfg, script):
+        content = loader.read_bytes(path)
+        while sources.setdefault(name, content) != content:  # two of one name
             name = name.removesuffix(".py") + "_.py"
     for setting, name in [("model", cfg.model), ("optimizer", cfg.optimizer)]:
         if given.is_class(name):
@@ -51,34 +45,21 @@ def text_file(text: str, suffix: str) -> Path:
     return path
 
 
-def named_files(cfg: "Settings") -> list[tuple[str, Path]]:
+def named_files(cfg: Config, script: Path) -> list[tuple[str, Path]]:
     """The model with the files that it imports, then the optimizer, the script and the configs."""
-    named = []
     is_class = given.is_class(cfg.model)  # which may build on model.py
-    model = (
-        ROOT / "model.py" if is_class else Path(inspect.getfile(models.module_of(cfg))).resolve()
-    )
-    for path in source_files(model, skip=NOT_COPIED):
-        named.append((relative_name(path, model.parent), path))
-        if any(is_k2s(name) for _, name in imported_names(path)):
-            named.append(("model.py", ROOT / "model.py"))
-    named.append(("optimizer.py", ROOT / "optimizer.py"))
-    with suppress(TypeError, OSError):  # settings that were defined in a notebook have no file
-        script = Path(inspect.getfile(getattr(cfg, "k2_settings", type(cfg))))
-        named.append((script.name, script.resolve(strict=True)))
-    plugin = plugins.plugin_file(cfg.optimizer)
-    if plugin:
-        for path in source_files(plugin, skip=(*NOT_COPIED, "optimizer")):
-            name = relative_name(path, plugin.resolve().parent)
+    named = local_files(models.load("k2" if is_class else cfg.model))
+    named += [("optimizer.py", ROOT / "optimizer.py"), (script.name, script)]
+    plugin = optimizers.rule_for(cfg.optimizer, cfg.optimizer_args).plugin
+    for name, path in local_files(plugin) if plugin else []:
+        if path not in (ROOT / "optimizer.py", ROOT / "model.py"):
             named.append((f"config/optimizers/{name}", path))
-    for path in vars(cfg).get("config_files", []):
-        named.append((f"config/{path.name}", path.resolve()))
-    return named
+    return named + [(f"config/{path.name}", path) for path in cfg.files]
 
 
-def is_k2s(imported: str) -> bool:
-    package, _, rest = imported.partition(".")
-    return package == "nanokimi" and rest.partition(".")[0] in {"model", *K2_NAMES}
+def local_files(module: ModuleType) -> list[tuple[str, Path]]:
+    paths = [path for path in loader.files_of(module) if not path.is_relative_to(ROOT / "data")]
+    return [(relative_name(path, paths[0].parent), path) for path in paths]
 
 
 def relative_name(path: Path, folder: Path) -> str:

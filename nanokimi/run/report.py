@@ -10,26 +10,25 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 
 from nanokimi import scale
+from nanokimi.backend import why_no_kernel
 from nanokimi.device import device_name
-from nanokimi.muon.backend import why_no_kernel
 from nanokimi.plugins import models
 from nanokimi.run import curves, groups
 from nanokimi.run.metrics import Metrics
-from nanokimi.settings import sizes
+from nanokimi.settings import Config, sizes
 from nanokimi.util import plots
 
 if TYPE_CHECKING:
+    from data import Dataset
     from data.baseline import Baseline
     from data.text import Text
-    from nanokimi.run.run import Run
 
 
-def print_header(run: "Run") -> None:
-    cfg, world, data = run.cfg, run.world, run.data
-    origin = f", from {run.source.path}" if run.source else ""
-    print_row("run", f"{run.dir}{origin}")
-
-    backend = "torch" if why_no_kernel(world.device) else world.backend
+def print_header(
+    cfg: Config, title: str, world: scale.World, data: "Dataset", trained: list[groups.Group]
+) -> None:
+    print_row("run", title)
+    backend = "torch" if why_no_kernel(world.device) else cfg.ns_backend
     precision = str(world.dtype).removeprefix("torch.")
     print_row("device", f"{device_name(world.device)}, {precision}, {backend} back end")
     if scale.under_torchrun():
@@ -37,21 +36,21 @@ def print_header(run: "Run") -> None:
 
     print_row("data", f"{cfg.dataset}: {description(data.text)}" if data.text else cfg.dataset)
     vocabulary = f"{data.tokenizer.name} vocabulary of {data.tokenizer.vocab_size:,}"
-    passes = cfg.max_iters * run.tokens_per_step / len(data.train)
+    passes = cfg.max_iters * cfg.tokens_per_step / len(data.train)
     print_row(
         "tokens", f"{len(data.train):,} + {len(data.val):,}, {vocabulary}, {passes:,.2f} passes"
     )
 
-    total, active = models.count_parameters(run.model, cfg)
+    total, active = models.count_parameters(world.model)
     name = Path(cfg.model).name
     print_row("model", f"{name}, {total:,} parameters, {active:,} active per token")
 
-    for i, group in enumerate(run.groups):
+    for i, group in enumerate(trained):
         print_row("" if i else "optimizer", f"{group['rule']} {groups.summary(group)}")
     if cfg.size:
-        print_row("size", sizes.description(cfg))
-    if "for_small_text" in vars(cfg):
-        print_row("chosen", vars(cfg)["for_small_text"])
+        print_row("size", sizes.description(cfg.values))
+    for heading, remark in cfg.remarks.items():
+        print_row(heading, remark)
 
 
 def description(text: "Text") -> str:
@@ -74,15 +73,15 @@ def counted(number: int, noun: str) -> str:
 class Progress(tqdm):
     """A bar in a terminal or a notebook, and plain lines when the output is piped."""
 
-    def __init__(self, run: "Run") -> None:
-        self.verbose = run.verbose
-        self.max_iters = run.cfg.max_iters
+    def __init__(self, step: int, max_iters: int, verbose: bool) -> None:
+        self.verbose = verbose
+        self.max_iters = max_iters
         in_notebook = "ipykernel" in sys.modules
         super().__init__(
             total=self.max_iters,
-            initial=run.step,
+            initial=step,
             file=sys.stdout,
-            disable=not (run.verbose and (in_notebook or sys.stdout.isatty())),
+            disable=not (verbose and (in_notebook or sys.stdout.isatty())),
             bar_format="{n}/{total} |{bar}| {remaining} left{postfix}",
             ncols=79 if in_notebook else None,
             dynamic_ncols=not in_notebook,
@@ -105,7 +104,7 @@ class Progress(tqdm):
             self.write(text)
 
 
-def print_summary(run: "Run", line: Metrics, baseline: "Baseline") -> None:
+def print_summary(run: Path, line: Metrics, best: dict, baseline: "Baseline") -> None:
     print(
         f"val loss {line['val_loss']:.4f} ({line['val_bpb']:.3f} bits per byte) after "
         f"{line['step']} steps and {line['train_seconds']:.1f} s"
@@ -116,10 +115,9 @@ def print_summary(run: "Run", line: Metrics, baseline: "Baseline") -> None:
         f"that is {ratio:.2f} times the baseline of counting n-grams "
         f"({baseline.bits_per_byte:.3f} bits per byte{remark})"
     )
-    best = run.state["best"]
     if best["step"] != line["step"]:
         print(f"step {best['step']} had {best['val_loss']:.4f}, so that is the model that you get")
-    print(f"see {run.dir / 'loss.png'}\n", flush=True)
+    print(f"see {run / 'loss.png'}\n", flush=True)
 
 
 def state_bytes(optimizer: Optimizer) -> int:

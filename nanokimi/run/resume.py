@@ -2,20 +2,15 @@
 
 import os
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from nanokimi import plugins
 from nanokimi.errors import UserError
-from nanokimi.plugins import given, models
+from nanokimi.plugins import given, models, optimizers
 from nanokimi.run import changes, checkpoint, folder
 from nanokimi.run.checkpoint import Checkpoint, upgraded
+from nanokimi.settings import Config
 from nanokimi.util.files import as_json, read_json
 from nanokimi.util.notes import note
-
-if TYPE_CHECKING:
-    from train import Settings
 
 # With another value for one of these, or one that the model declares, the saved weights would
 # mean something else.
@@ -43,7 +38,7 @@ def inherited_settings(asked: dict) -> dict:
         inherited = saved_settings(run) | FOR_ONE_COMMAND
         if given.is_class(inherited["optimizer"]) and "optimizer" not in asked:
             given.find(inherited["optimizer"], "optimizer")  # which says what to pass
-        if plugins.is_others_code(inherited["optimizer"]) and "optimizer" not in asked:
+        if optimizers.is_others_code(inherited["optimizer"]) and "optimizer" not in asked:
             raise UserError(  # a stranger's run could name any file or package
                 f"this run uses the plug-in {inherited['optimizer']}, which is code: "
                 f"if you trust it, add --optimizer={inherited['optimizer']}"
@@ -55,6 +50,8 @@ def inherited_settings(asked: dict) -> dict:
         if is_same_dataset(asked.get("dataset"), source):  # so that validation stays unseen
             names |= {"encoding", "text_field", "documents", "val_split"}
         inherited = {name: value for name, value in source.settings.items() if name in names}
+        if source.reads_lines:
+            inherited.setdefault("documents", "lines")
     if "model" not in asked:
         inherited["model"] = models.trusted(inherited.get("model", "k2"), run)
     if source:
@@ -94,7 +91,7 @@ def saved_settings(run: Path) -> dict:
     return checkpointed
 
 
-def origin(cfg: "Settings", run: Path) -> tuple[Checkpoint | None, bool]:
+def origin(cfg: Config, run: Path) -> tuple[Checkpoint | None, bool]:
     """The checkpoint to start from, if any, and whether it is this run's own."""
     init_from = cfg.init_from
     if init_from == "resume":
@@ -115,8 +112,8 @@ def origin(cfg: "Settings", run: Path) -> tuple[Checkpoint | None, bool]:
     return source, False
 
 
-def check_resumable(cfg: "Settings", own: Checkpoint) -> None:
-    lost = [name for name in own.settings if name not in asdict(cfg)]
+def check_resumable(cfg: Config, own: Checkpoint) -> None:
+    lost = [name for name in own.settings if name not in cfg.values]
     if lost and not cfg.accept_code_change:
         raise UserError(
             f"{changes.lost_settings_message(own, lost)}. Put the setting back, or add "
@@ -130,9 +127,9 @@ def check_resumable(cfg: "Settings", own: Checkpoint) -> None:
         raise UserError(f"max_iters={cfg.max_iters}, but {own.run} has done {own.step} steps")
 
 
-def refuse_changes(cfg: "Settings", saved: dict, names: set[str], action: str) -> None:
-    now = as_json(asdict(cfg))
-    names = names | models.fixed_settings(cfg)
+def refuse_changes(cfg: Config, saved: dict, names: set[str], action: str) -> None:
+    now = as_json(cfg.values)
+    names = names | models.fixed_settings(cfg.model)
     changed = [name for name in now if name in names and now[name] != saved.get(name, now[name])]
     if "optimizer" in changed and same_file_name(now["optimizer"], saved["optimizer"]):
         changed.remove("optimizer")  # the plug-in has moved, or this is the run's copy of it

@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from nanokimi import scale
 from nanokimi.device import explaining_failures, synchronize
 from nanokimi.errors import Diverged, Interrupted, UserError
+from nanokimi.loader import ROOT
 from nanokimi.plugins import models
 from nanokimi.run import (
     changes,
@@ -39,16 +40,16 @@ from nanokimi.run import (
 from nanokimi.run import state as saved_state
 from nanokimi.run.metrics import Metrics
 from nanokimi.run.modes import Modes
+from nanokimi.run.warm_up import warm_up
 from nanokimi.run.watch import Watch
 from nanokimi.scale.packing import Tensors
 from nanokimi.scale.snapshot import on_host
-from nanokimi.settings import checks, sizes
+from nanokimi.settings import Config, checks
 from nanokimi.util import files
 from nanokimi.util.notes import note
 
 if TYPE_CHECKING:
     from data import Dataset
-    from train import Settings
 
 # As multiples of the first loss, or of a uniform guess's. Weights are saved only well short of
 # divergence, so that a run can recover from any checkpoint.
@@ -60,12 +61,21 @@ class Run:
     """Creating one only reads. Nothing is written until open(), and then, its own shard of a
     checkpoint aside, by rank 0 alone."""
 
-    def __init__(self, cfg: "Settings", world: scale.World) -> None:
+    def __init__(
+        self, cfg: Config, world: scale.World, script: str | Path = ROOT / "train.py"
+    ) -> None:
+        cfg = checks.with_widths(cfg)
+        models.trust(cfg.model)
+        # The text may lie elsewhere, if it is the same text. The world has checked the other two.
+        world.agree(
+            {n: x for n, x in cfg.values.items() if n not in ("dataset", "device", "dtype")}
+        )
         self.cfg = cfg
         self.world = world
         self.verbose = world.rank == 0 and not cfg.quiet
-        self.tokens_per_step = sizes.tokens_per_step(cfg)
-        self.sources = code.read_sources(cfg)
+        self.tokens_per_step = cfg.tokens_per_step
+        self.script = Path(script).resolve()
+        self.sources = code.read_sources(cfg, self.script)  # now, before they can be edited
 
         self.resuming = cfg.init_from == "resume"
         self.is_named = bool(cfg.out_dir) or self.resuming
@@ -102,10 +112,14 @@ class Run:
         replaces = folder.check_writable(self.dir, self.resuming, cfg.overwrite)
         if replaces:
             inputs = [Path(cfg.dataset).expanduser()]
-            inputs += [path for _, path in code.named_files(cfg)]
+            inputs += [path for _, path in code.named_files(cfg, self.script)]
             inputs += [self.source.path] if self.source else []
             folder.check_inputs_survive(self.dir, inputs)
         return replaces
+
+    def check_fit(self, data: "Dataset") -> None:
+        vocab_size = data.tokenizer.vocab_size
+        checks.check_fit(self.cfg, len(data.train), len(data.val), vocab_size, self.world)
 
     @contextmanager
     def open(
@@ -135,6 +149,7 @@ class Run:
             if 0 < self.step == self.cfg.max_iters:  # only the final evaluation is left
                 self.modes.eval()
 
+            self.sources = code.read_sources(self.cfg, self.script)  # with any later imports
             self.groups = groups.describe(model, optimizer, world, self.cfg.optimizer)
 
             # `files` is where this run writes: its folder, or until its first save, one inside.
@@ -143,10 +158,12 @@ class Run:
             world.each(self.check_folder_is_shared)
 
             if self.verbose:
-                report.print_header(self)
+                origin = f", from {self.source.path}" if self.source else ""
+                report.print_header(self.cfg, f"{self.dir}{origin}", world, data, self.groups)
                 checks.note_idle_settings(self.cfg, model, world.size)
             self.is_causal = world.first(self.diagnose)
-            self.progress = stack.enter_context(report.Progress(self))
+            progress = report.Progress(self.step, self.cfg.max_iters, self.verbose)
+            self.progress = stack.enter_context(progress)
             self.watch = Watch(self.dir, self.cfg.tensorboard)
             stack.callback(self.watch.close)
             self.recorder = updates.Recorder(model, world, self.cfg.inspect_interval)
@@ -160,6 +177,8 @@ class Run:
                 if self.recorder.has_work(self.step):
                     with self.clock_stopped():
                         self.recorder.after(self.step, self.files)
+                if self.step < self.cfg.max_iters:
+                    warm_up(world, self.cfg.values, self.clock_stopped)
                 yield
         if self.stop_asked:  # too late to stop this run, but its caller may have more planned
             raise Interrupted(f"stopped, with {self.dir} finished and saved")
@@ -175,7 +194,7 @@ class Run:
     def check_repeatable(self) -> None:
         """A checkpoint is of no use unless the model can be built again around its weights."""
         if self.cfg.model not in models.shipped():
-            changes.check_repeatable(models.module_of(self.cfg), models.config_values(self.model))
+            changes.check_repeatable(self.cfg.model, models.config_values(self.model))
 
     def diagnose(self) -> bool:
         """Warn of what would make the losses mislead. Returns whether the model is causal."""
@@ -201,7 +220,7 @@ class Run:
         if not self.continues and self.source.settings.get("model", "k2") != cfg.model:
             note(f"with these weights, model={cfg.model} gives other logits than {self.source.run}")
             return
-        message = changes.change_message(self.source, models.module_of(cfg))
+        message = changes.change_message(self.source, cfg.model)
         if self.continues and not cfg.accept_code_change:
             raise UserError(f"{message}. To resume with today's code, add --accept_code_change")
         note(message)
@@ -210,7 +229,7 @@ class Run:
         """A plain model on the CPU to try saved weights in, whatever was done to the real one."""
         if self.world.skeleton is not None and model_config == models.config_values(self.model):
             return deepcopy(self.world.skeleton)
-        return changes.rebuild(models.module_of(self.cfg), model_config, self.cfg.seed)
+        return changes.rebuild(self.cfg.model, model_config, self.cfg.seed)
 
     def restore(self) -> None:
         assert self.source
@@ -255,7 +274,7 @@ class Run:
         return self.dir, self.dir
 
     def write_settings(self) -> tuple[dict, str]:
-        settings = asdict(self.cfg) | {"out_dir": str(self.dir)}
+        settings = self.cfg.values | {"out_dir": str(self.dir)}
         if self.resuming:  # keep where its weights first came from
             settings["init_from"] = resume.saved_settings(self.dir)["init_from"]
         files.write_json(self.files / "config.json", settings)
@@ -298,6 +317,8 @@ class Run:
         self.step = step
         self.state["tokens"] += self.tokens_per_step
         self.progress.update()
+        if step == 1:  # state that no checkpoint can hold is refused now, and not at the first save
+            self.world.each(self.check_savable)
         if self.recorder.has_work(step):
             with self.clock_stopped():
                 self.recorder.after(step, self.files)
@@ -323,6 +344,9 @@ class Run:
         if must_stop:
             raise self.interrupted(f"saved step {step}. To continue")
 
+    def check_savable(self) -> None:
+        saved_state.own_optimizer_state(self.model, self.optimizer, self.world)
+
     def read(self, values: Metrics) -> Metrics:
         """Bring the values to the host, and stop if they show that training has blown up."""
         line = {"step": self.step, "tokens": self.state["tokens"]}
@@ -345,13 +369,13 @@ class Run:
         if "val_loss" not in line:
             return False
         best = self.state["best"]
-        val_loss = line["val_loss"]
-        if best["step"] is not None and self.n_scored(max_tokens) != self.n_scored(best["tokens"]):
-            max_tokens = best["tokens"]
-            val_loss = self.score(max_tokens)
-        is_best = best["step"] is None or val_loss < best["val_loss"]
+        is_first = best["step"] is None
+        tokens = max_tokens if is_first else best["tokens"]
+        is_comparable = self.n_scored(tokens) == self.n_scored(max_tokens)
+        val_loss = line["val_loss"] if is_comparable else self.score(tokens)
+        is_best = is_first or val_loss < best["val_loss"]
         if is_best:
-            self.state["best"] = {"step": self.step, "val_loss": val_loss, "tokens": max_tokens}
+            self.state["best"] = {"step": self.step, "val_loss": val_loss, "tokens": tokens}
         return is_best
 
     def judge_latest(self) -> None:
@@ -391,7 +415,7 @@ class Run:
             **self.state,
             settings=self.settings,
             model=models.config_values(self.model),
-            literals=checkpoint.literals(asdict(self.cfg)),
+            literals=checkpoint.literals(self.cfg.values),
             dataset_path=self.data.path,
             code=self.code_folder,
             model_file=next(iter(self.sources)),
@@ -399,6 +423,7 @@ class Run:
             data=self.data.fingerprint,
             n_documents=self.data.text.n_documents if self.data.text else 0,
             is_list=self.data.is_list,
+            has_line_ends=self.data.text.has_line_ends if self.data.text else True,
             scaler=world.scaler.state_dict(),
         )
         checkpoint.save(
@@ -456,7 +481,7 @@ class Run:
         if world.rank == 0:
             self.watch.finish()
         if self.verbose:
-            report.print_summary(self, line, baseline)
+            report.print_summary(self.dir, line, self.state["best"], baseline)
             diagnosis.check_overfit(line, self.state["best"]["step"])
         return line
 

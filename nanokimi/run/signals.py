@@ -7,14 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from nanokimi.errors import shell_command
-from nanokimi.plugins import given, is_others_code
+from nanokimi.plugins import given
+from nanokimi.plugins.optimizers import is_others_code
 from nanokimi.scale import launch
-
-if TYPE_CHECKING:
-    from train import Settings
+from nanokimi.settings import Config
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -35,7 +33,7 @@ def handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[Non
         yield
 
 
-def resume_command(cfg: "Settings", run: Path) -> str:
+def resume_command(cfg: Config, run: Path) -> str:
     plugins = {}
     if is_others_code(cfg.optimizer):
         plugins["optimizer"] = cfg.optimizer

@@ -3,17 +3,14 @@
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nanokimi.errors import Interrupted
 from nanokimi.run.metrics import read_metrics
 from nanokimi.run.watch import unwatched
+from nanokimi.settings import Config
 from nanokimi.util.notes import muted
-
-if TYPE_CHECKING:
-    from train import Settings
 
 COLD_STEPS = 2  # allocate memory and choose kernels, so they are not timed
 EVALUATION_COST = 1 / 3  # of a token, against training on it: there is no backward pass
@@ -25,10 +22,9 @@ class Pace:
     overhead: float  # seconds to start, save and finish a run
 
 
-def time_steps(cfg: "Settings", n_steps: int, train: Callable[["Settings"], dict]) -> Pace:
+def time_steps(cfg: Config, n_steps: int, train: Callable[[Config], dict]) -> Pace:
     with tempfile.TemporaryDirectory() as folder, muted(), unwatched():
-        dry_run = replace(
-            cfg,
+        dry_run = cfg.replace(
             out_dir=folder,
             max_iters=COLD_STEPS + n_steps,
             warmup_iters=max(cfg.warmup_iters, 2 * (COLD_STEPS + n_steps)),

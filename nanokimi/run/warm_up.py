@@ -5,44 +5,36 @@ It is done on spare weights, or undone, so the run still makes every real step o
 
 import gc
 import io
-from collections.abc import Callable
-from contextlib import redirect_stdout, suppress
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, redirect_stdout, suppress
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
-from nanokimi import scale
+from nanokimi import backend, scale
 from nanokimi.device import synchronize
-from nanokimi.plugins import dry_run
+from nanokimi.plugins import models, optimizers
 from nanokimi.plugins.models import seeded
 from nanokimi.run.modes import Modes
 from nanokimi.scale import graphs
 from nanokimi.scale.snapshot import leaving_no_trace
 from nanokimi.util.notes import muted
 
-if TYPE_CHECKING:
-    from nanokimi.run import Run
-    from train import Settings
 
-BuildModel = Callable[["Settings", int], nn.Module]
-BuildOptimizer = Callable[[nn.Module, "Settings"], Optimizer]
-
-
-def warm_up(run: "Run", build_model: BuildModel, build_optimizer: BuildOptimizer) -> None:
+def warm_up(
+    world: scale.World, settings: Mapping, clock_stopped: Callable[[], AbstractContextManager]
+) -> None:
     """The optimizer at once, and the model whenever a new shape of batch comes."""
-    world = run.world
     graphed = graphs.if_asked_for(world)
-    compiles = world.device.type != "cpu" or run.cfg.compile or graphed
-    if not compiles or run.step == run.cfg.max_iters:
+    if world.device.type == "cpu" and not world.machine.compile and not graphed:
         return
     world.note("compiling and loading kernels, which can take a minute the first time")
     if scale.under_torchrun():  # a rank may have no room for a whole optimizer
         return
-    with run.clock_stopped():
+    with clock_stopped():
         with suppress(Exception):  # the real step will raise it too, unless it was want of memory
-            step_spare_weights(run, build_model, build_optimizer)
+            step_spare_weights(world, settings)
+        backend.agreed.clear()  # the kernel has yet to meet the real matrices
         gc.collect()
         torch.cuda.empty_cache()  # on Windows the spares may have spilled into slow host memory
         synchronize(world.device)
@@ -53,7 +45,7 @@ def warm_up(run: "Run", build_model: BuildModel, build_optimizer: BuildOptimizer
         if x.shape in shapes:
             return
         shapes.add(x.shape)
-        with run.clock_stopped(), seeded(0):
+        with clock_stopped(), seeded(0):
             if graphed and graphed.is_on:
                 graphed.add(x, y)
             else:
@@ -64,13 +56,15 @@ def warm_up(run: "Run", build_model: BuildModel, build_optimizer: BuildOptimizer
     world.before_pass = before_pass
 
 
-def step_spare_weights(
-    run: "Run", build_model: BuildModel, build_optimizer: BuildOptimizer
-) -> None:
-    """Of the model's own shapes, as a kernel is chosen for each. A first step may be special."""
-    with seeded(0), muted(), redirect_stdout(io.StringIO()):
-        model = build_model(run.cfg, run.data.tokenizer.vocab_size).to(run.world.device)
-        optimizer = build_optimizer(model, run.cfg)
+def step_spare_weights(world: scale.World, settings: Mapping) -> None:
+    """Of the model's own shapes, as a kernel is compiled for each. A first step may be special."""
+    vocab_size = models.config_values(world.model)["vocab_size"]
+    with seeded(0), redirect_stdout(io.StringIO()):
+        with muted():
+            model = models.build(settings, vocab_size).to(world.device)
+            optimizer = optimizers.build(model, settings)
         Modes(model, optimizer, scale.Placement()).train()
-        for seed in range(2):
-            dry_run.step(optimizer, seed)
+        for _ in range(2):
+            for p in model.parameters():
+                p.grad = torch.randn_like(p) * 1e-3
+            optimizer.step()

@@ -4,19 +4,18 @@ All of it is applied to the model and the optimizer from outside; docs/scaling.m
 Start with world.py, the one-process case, which ranks.py, replicas.py and shards.py build on.
 """
 
-from typing import TYPE_CHECKING
-
 from nanokimi.scale.launch import main_process_reports, under_torchrun
+from nanokimi.scale.machine import Machine
 from nanokimi.scale.optimizers import is_ours, parts
 from nanokimi.scale.placement import Placement
+from nanokimi.scale.sparse import clip_grad_norm_
 from nanokimi.scale.tensors import full, local
 from nanokimi.scale.world import World
 
-if TYPE_CHECKING:
-    from train import Settings
-
 __all__ = [
+    "Machine",
     "Placement",
+    "clip_grad_norm_",
     "World",
     "full",
     "is_ours",
@@ -28,14 +27,14 @@ __all__ = [
 ]
 
 
-def join(cfg: "Settings") -> World:
+def join(machine: Machine, seed: int, tokens_per_pass: int) -> World:
     """This process's part in the run. torch's code for ranks is imported only if there are any."""
     if not under_torchrun():
-        return World(cfg)  # with one process, every stage is the same
-    if cfg.zero_stage < 2:
+        return World(machine, seed, tokens_per_pass)  # with one process, every stage is the same
+    if machine.zero_stage < 2:
         from nanokimi.scale.replicas import Replicas
 
-        return Replicas(cfg)
+        return Replicas(machine, seed, tokens_per_pass)
     from nanokimi.scale.shards import Shards
 
-    return Shards(cfg)
+    return Shards(machine, seed, tokens_per_pass)

@@ -6,23 +6,21 @@ tensors, but masters or shards, QK-Clip gives its factors and whoever holds the 
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from nanokimi.errors import UserError
 from nanokimi.scale.blocks import substitute_parameters
+from nanokimi.scale.placement import Placement
 from nanokimi.scale.tensors import full
-
-if TYPE_CHECKING:
-    from nanokimi.scale.world import World
 
 Reduce = Callable[[Tensor], Tensor]
 AfterStep = Callable[[], dict[str, Tensor]]
 
 
-def wrap_after_step(model: nn.Module, world: "World") -> None:
+def wrap_after_step(model: nn.Module, world: Placement) -> None:
     own_after_step = cast(Callable[[float, float], dict[str, Tensor]], model.after_step)
     statistics = find_statistics(model, world) if world.size > 1 else {}
     clipping = [m for m in model.modules() if has_method(m, "qk_clip", "qk_clip_factors")]
@@ -32,7 +30,7 @@ def wrap_after_step(model: nn.Module, world: "World") -> None:
     def after_step(qk_clip: float, balance_rate: float) -> dict[str, Tensor]:
         for (reduce, _), names in statistics.items():
             pool([model.get_buffer(name) for name in names], reduce)
-        if not (world.is_sharded or world.cfg.master_weights):
+        if not (world.is_sharded or world.machine.master_weights):
             return own_after_step(qk_clip, balance_rate)  # every rank has the real weights
         if use_factors:
             if qk_clip:
@@ -44,7 +42,7 @@ def wrap_after_step(model: nn.Module, world: "World") -> None:
 
 
 def find_statistics(
-    model: nn.Module, world: "World"
+    model: nn.Module, world: Placement
 ) -> dict[tuple[Reduce, torch.dtype], list[str]]:
     """The buffers to pool, known by their names, in groups that can travel as one message."""
     saved = model.state_dict()
@@ -78,7 +76,7 @@ def gives_its_factors(module: nn.Module) -> bool:
     return True
 
 
-def clip_by_factors(modules: list[Any], tau: float, world: "World") -> None:
+def clip_by_factors(modules: list[Any], tau: float, world: Placement) -> None:
     clipped = []
     for module in modules:
         for weight, factors in module.qk_clip_factors(tau).items():  # (rows, 1)
@@ -89,7 +87,7 @@ def clip_by_factors(modules: list[Any], tau: float, world: "World") -> None:
 
 
 def on_whole_weights(
-    modules: list[nn.Module], after_step: AfterStep, world: "World"
+    modules: list[nn.Module], after_step: AfterStep, world: Placement
 ) -> dict[str, Tensor]:
     """For modules that clip in their own way: show them whole fp32 weights, and keep the result.
 

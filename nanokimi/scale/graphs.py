@@ -36,12 +36,12 @@ def why_no_graph(world: World) -> str | None:
 
 
 def if_asked_for(world: World) -> "Graphs | None":
-    cfg = world.cfg
-    if not cfg.cuda_graph:
+    machine = world.machine
+    if not machine.cuda_graph:
         return None
     reason = why_no_graph(world)
     for name in ("compile", "activation_checkpointing"):
-        if getattr(cfg, name) and not reason:
+        if getattr(machine, name) and not reason:
             reason = f"it does not work with {name}"
     if reason:
         world.note(f"cuda_graph has no effect: {reason}")

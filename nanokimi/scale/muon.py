@@ -1,7 +1,7 @@
 """Muon on parameters that FSDP2 has cut into rows, one run of rows for each rank.
 
-Muon's first and third stages, and all of AdamW, act on each number alone, so a rank applies them
-to its rows. Orthogonalising needs a whole matrix: each is sent to one rank, and its update comes
+AdamW acts on each number alone, so a rank applies it to its rows. Muon needs whole matrices: each
+goes to one rank with its gradient and its state, through muon_update as optimizer.py has it, and
 back. Stacked experts are cut between matrices, and never travel.
 """
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 from torch.optim import Optimizer
 
+from nanokimi.errors import UserError
 from nanokimi.scale.moments import Group, Moments, Rule, State
 from nanokimi.scale.optimizers import is_ours
 from nanokimi.scale.tensors import local
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
-Shape = tuple[int, int]  # a whole matrix's rows and columns
 
 
 def shard_muon(optimizer: AnyOptimizer) -> AnyOptimizer:
@@ -33,7 +33,7 @@ def shard_muon(optimizer: AnyOptimizer) -> AnyOptimizer:
     muon = getattr(optimizer, "optimizer", optimizer)  # it may be inside MasterWeights
     if not is_ours(muon):
         raise TypeError(
-            "shard_muon takes nanokimi's Muon, or a subclass that changes only its three stages, "
+            "shard_muon takes nanokimi's Muon, or a subclass that keeps step and adamw_update, "
             f"not {type(muon).__module__}.{type(muon).__qualname__}"
         )
     for group in muon.param_groups:
@@ -61,67 +61,89 @@ def muon_update(
     grads: list[Tensor],
     states: list[State],
 ) -> None:
-    by_ranks = defaultdict(list)  # the ranks that must put their rows together, if any
+    alike = defaultdict(list)
     for p, grad, state in zip(params, grads, states):
-        ranks = None if is_stack(p, group) else ranks_holding(p)
-        by_ranks[ranks].append((p, grad, state))
+        is_stack = p.ndim == 3 and not group["flatten"]
+        ranks = None if is_stack else ranks_holding(p)  # which must put their rows together
+        numbers = {name: value for name, value in state.items() if not torch.is_tensor(value)}
+        alike[ranks, p.shape, tuple(state), repr(numbers)].append((p, grad, state))
 
-    for ranks, batch in by_ranks.items():
-        params, grads, states = map(list, zip(*batch))
-        rule: Rule = partial(three_stages, muon, matrix_shape(params[0], group), ranks)
+    for (ranks, shape, *_), batch in alike.items():
+        rule: Rule = partial(type(muon).muon_update, muon)
+        rule = partial(on_whole_matrices, rule, shape[0], ranks)
         if moments:
             rule = partial(moments.update, rule)
-        on_own_rows(rule, group, params, grads, states)
+        on_own_rows(rule, group, *map(list, zip(*batch)))
 
 
-def three_stages(
-    muon: "Muon",
-    shape: Shape,
+def on_whole_matrices(
+    rule: Rule,
+    n_rows: int,
     ranks: dist.ProcessGroup | None,
     group: Group,
     params: list[Tensor],
     grads: list[Tensor],
     states: list[State],
 ) -> None:
-    """Muon.muon_update, given this rank's rows of everything."""
-    directions = muon.direction(group, params, grads, states)
+    """Run a rule, given this rank's rows of parameters with one shape and one kind of state."""
+    if ranks is None and params[0].numel():
+        return rule(group, params, grads, states)
 
-    if ranks is None:  # its matrices are whole
-        stack = torch.cat([direction.flatten() for direction in directions]).view(-1, *shape)
-        if len(stack):
-            stack = muon.orthogonalize(stack, group)
-    else:
-        stack = torch.stack([direction.flatten(1) for direction in directions])
-        stack = orthogonalize_across_ranks(muon, group, stack, shape, ranks)
+    def gather(pieces: list[Tensor]) -> list[Tensor]:
+        if ranks is None:  # it has no expert, but needs the same state as the ranks that have
+            return [pieces[0].new_zeros(1, *pieces[0].shape[1:])]
+        return list(to_owners(torch.stack(pieces), n_rows, ranks))
 
-    pieces = stack.flatten().split([p.numel() for p in params])
-    updates = [piece.view_as(p) for piece, p in zip(pieces, params)]
-    muon.apply_update(group, params, updates, shape)
+    def scatter(wholes: list[Tensor]) -> list[Tensor]:
+        if ranks is None:
+            return [wholes[0][:0] for _ in params]
+        return list(from_owners(torch.stack(wholes), ranks)[: len(params), : len(params[0])])
+
+    whole_params = gather(params)
+    whole_states = [dict(states[0]) for _ in whole_params]
+    for name in [name for name, value in states[0].items() if torch.is_tensor(value)]:
+        for whole_state, whole in zip(whole_states, gather([state[name] for state in states])):
+            whole_state[name] = whole
+
+    rule(group, whole_params, gather(grads), whole_states)
+
+    torch._foreach_copy_(params, scatter(whole_params))
+    for name, value in whole_states[0].items():
+        if not torch.is_tensor(value):
+            for state in states:
+                state[name] = value
+        elif value.shape != whole_params[0].shape:
+            raise UserError(
+                f"this Muon's state {name!r} does not have its parameter's shape, so it cannot be "
+                "cut into rows: use zero_stage=1"
+            )
+        else:
+            for state, rows in zip(states, scatter([whole[name] for whole in whole_states])):
+                state[name] = rows.clone()
 
 
-def orthogonalize_across_ranks(
-    muon: "Muon", group: Group, stack: Tensor, shape: Shape, ranks: dist.ProcessGroup
-) -> Tensor:
-    """(matrices, this rank's rows, cols) in and out. Each rank does some of the matrices."""
-    n_matrices, own_rows, cols = stack.shape
-    rows = shape[0]
+def to_owners(stack: Tensor, n_rows: int, ranks: dist.ProcessGroup) -> Tensor:
+    """From this rank's rows of every matrix to all rows of its share of the matrices."""
+    n_matrices, own_rows, *rest = stack.shape
     n_ranks = ranks.size()
     # All messages have one size, so those of the last ranks are padded with zeros.
-    per_rank = math.ceil(n_matrices / n_ranks)
-    height = math.ceil(rows / n_ranks)
-    own_matrices = min(per_rank, n_matrices - ranks.rank() * per_rank)
-
-    pieces = stack.new_zeros(n_ranks * per_rank, height, cols)
+    share = math.ceil(n_matrices / n_ranks)
+    height = math.ceil(n_rows / n_ranks)
+    pieces = stack.new_zeros(n_ranks * share, height, *rest)
     pieces[:n_matrices, :own_rows] = stack
-    pieces = all_to_all(pieces.view(n_ranks, per_rank, height, cols), ranks)
-    whole = pieces.transpose(0, 1).reshape(per_rank, n_ranks * height, cols)
+    pieces = all_to_all(pieces.view(n_ranks, share, height, *rest), ranks)
+    return pieces.transpose(0, 1).flatten(1, 2)[:, :n_rows].contiguous()
 
-    if own_matrices > 0:
-        directions = whole[:own_matrices, :rows].clone()
-        whole[:own_matrices, :rows] = muon.orthogonalize(directions, group)
 
-    pieces = whole.view(per_rank, n_ranks, height, cols).transpose(0, 1)
-    return all_to_all(pieces, ranks).flatten(0, 1)[:n_matrices, :own_rows]
+def from_owners(stack: Tensor, ranks: dist.ProcessGroup) -> Tensor:
+    """The way back, with the padding still on."""
+    share, n_rows, *rest = stack.shape
+    n_ranks = ranks.size()
+    height = math.ceil(n_rows / n_ranks)
+    padded = stack.new_zeros(share, n_ranks * height, *rest)
+    padded[:, :n_rows] = stack
+    pieces = padded.view(share, n_ranks, height, *rest).transpose(0, 1)
+    return all_to_all(pieces, ranks).flatten(0, 1)
 
 
 def all_to_all(pieces: Tensor, ranks: dist.ProcessGroup) -> Tensor:
@@ -160,13 +182,3 @@ def ranks_holding(p: Tensor) -> dist.ProcessGroup | None:
     if isinstance(p, DTensor) and Shard(0) in p.placements:
         return p.device_mesh.get_group(p.placements.index(Shard(0)))
     return None
-
-
-def is_stack(p: Tensor, group: Group) -> bool:
-    return p.ndim == 3 and not group["flatten"]
-
-
-def matrix_shape(p: Tensor, group: Group) -> Shape:
-    if is_stack(p, group):
-        return p.size(1), p.size(2)
-    return p.size(0), p.shape[1:].numel()

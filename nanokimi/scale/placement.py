@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from nanokimi.scale.machine import Machine
 from nanokimi.scale.moments import Moments, State
 from nanokimi.scale.tensors import local
 
@@ -17,8 +18,11 @@ class Placement:
 
     rank = 0
     size = 1
+    is_sharded = False
+    model: nn.Module  # once it is placed
 
-    def __init__(self) -> None:
+    def __init__(self, machine: Machine | None = None) -> None:
+        self.machine = machine or Machine()
         self.masters: dict[Tensor, Tensor] = {}  # by the model's parameter
         self.moments: Moments | None = None
 
@@ -35,6 +39,14 @@ class Placement:
         self.each(lambda: None)
         results = self.each(lambda: job() if self.is_main_process else None)
         return cast(T, results[0])
+
+    def sum(self, value: Tensor) -> Tensor:
+        """The sum over the ranks."""
+        return value
+
+    def max(self, value: Tensor) -> Tensor:
+        """The maximum over the ranks, element by element."""
+        return value
 
     def updates(self, p: Tensor) -> bool:
         """Whether this rank keeps state for a parameter of the model, or for some rows of it."""

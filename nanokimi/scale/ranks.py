@@ -5,7 +5,7 @@ import os
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,16 +13,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from nanokimi import backend
 from nanokimi.device import pick_device
 from nanokimi.errors import UserError
-from nanokimi.muon import backend
 from nanokimi.scale import launch
 from nanokimi.scale.blocks import restoring_buffers
-from nanokimi.scale.optimizers import is_ours, parts
+from nanokimi.scale.machine import Machine
+from nanokimi.scale.optimizers import parts
 from nanokimi.scale.world import World
-
-if TYPE_CHECKING:
-    from train import Settings
 
 T = TypeVar("T")
 
@@ -30,16 +28,14 @@ T = TypeVar("T")
 class Ranks(World):
     """Each rank takes some rows of a batch, and the ranks' gradients are summed."""
 
-    def __init__(self, cfg: "Settings") -> None:
+    def __init__(self, machine: Machine, seed: int, tokens_per_pass: int) -> None:
         launch.check_environment()
         self.rank = int(os.environ["RANK"])
         self.size = int(os.environ["WORLD_SIZE"])
         self.ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        super().__init__(cfg)
+        super().__init__(machine, seed, tokens_per_pass)
         self.hosts = launch.connect("nccl" if self.device.type == "cuda" else "gloo")
-        settings = vars(cfg) | {"device": self.device.type, "dtype": self.dtype}
-        del settings["dataset"]  # the text may lie elsewhere, if it is the same text
-        self.agree(settings)
+        self.agree(vars(machine) | {"device": self.device.type, "dtype": self.dtype})
 
     def pick_device(self, name: str) -> torch.device:
         device = pick_device(name)
@@ -96,27 +92,18 @@ class Ranks(World):
         return largest
 
     def place_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        if self.backend == "auto":  # left to choose by themselves, the ranks could disagree
-            wins = self.each(lambda: self.kernel_wins(optimizer))
-            self.backend = "triton" if all(wins) else "torch"
+        stage = self.machine.zero_stage
+        if stage and any(hasattr(part, "needs_whole_model") for part in parts(optimizer)):
+            raise UserError(
+                f"zero_stage={stage} would show a package's optimizer only a part of the model on "
+                "each rank, and it may need the whole: use zero_stage=0"
+            )
+        # Replicas must take the same steps, so if one rank cannot run the kernel, none does.
+        if self.any(not backend.can_launch(self.device)):
             for group in optimizer.param_groups:
                 if group.get("backend") == "auto":
-                    group["backend"] = self.backend
+                    group["backend"] = "torch"
         return super().place_optimizer(optimizer)
-
-    def kernel_wins(self, optimizer: Optimizer) -> bool:
-        """Time the back ends once, on the shape of the largest matrix."""
-        matrices = []
-        for muon in filter(is_ours, parts(optimizer)):
-            for group in muon.param_groups:
-                if group["use_muon"]:
-                    matrices += [(p.shape[-2:], muon, group) for p in group["params"]]
-        if not matrices or self.device.type != "cuda":
-            return False
-        shape, muon, group = max(matrices, key=lambda matrix: matrix[0].numel())
-        backend.chosen.clear()
-        muon.orthogonalize(torch.randn(2, *shape, device=self.device), group)
-        return any(choice.__module__ == "nanokimi.kernel" for choice in backend.chosen.values())
 
     def micro_batches(self, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
         passes = math.ceil(len(rows) / (self.size * self.micro_batch_size(rows)))

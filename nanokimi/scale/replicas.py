@@ -22,7 +22,7 @@ from nanokimi.scale.ranks import Ranks
 class Replicas(Ranks):
     def place_optimizer(self, optimizer: Optimizer) -> Optimizer:
         self.owners = self.assign_owners(optimizer)
-        if self.cfg.zero_stage == 1:
+        if self.machine.zero_stage == 1:
             self.update_only_own(parts(optimizer))
         optimizer = super().place_optimizer(optimizer)
         self.start_ddp()  # only now, since master weights change the parameters' dtype
@@ -32,10 +32,10 @@ class Replicas(Ranks):
         """The parameter with the most state first, each to the rank that has least so far."""
         state_bytes: dict[Tensor, int] = dict.fromkeys(self.model.parameters(), 0)
         for group in optimizer.param_groups:
-            per_element = DTYPES[self.cfg.first_moment_dtype].itemsize
+            per_element = DTYPES[self.machine.first_moment_dtype].itemsize
             if not group.get("use_muon"):
-                per_element += DTYPES[self.cfg.second_moment_dtype].itemsize
-            if self.cfg.master_weights:
+                per_element += DTYPES[self.machine.second_moment_dtype].itemsize
+            if self.machine.master_weights:
                 per_element += 4
             state_bytes |= {p: per_element * p.numel() for p in group["params"]}
         owners = {}
@@ -90,7 +90,7 @@ class Replicas(Ranks):
             self.refuse_unused(self.unused)
 
     def updates(self, p: Tensor) -> bool:
-        return self.cfg.zero_stage == 0 or self.saves(p)
+        return self.machine.zero_stage == 0 or self.saves(p)
 
     def saves(self, p: Tensor) -> bool:
         return self.owners[p] == self.rank
@@ -98,7 +98,7 @@ class Replicas(Ranks):
     def publish(self, changed: Iterable[Tensor]) -> None:
         changed = list(changed)
         super().publish(changed)
-        if self.cfg.zero_stage == 1:
+        if self.machine.zero_stage == 1:
             sends = [dist.broadcast(p.detach(), self.owners[p], async_op=True) for p in changed]
             for send in sends:
                 send.wait()

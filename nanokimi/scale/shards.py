@@ -33,7 +33,7 @@ class Shards(Ranks):
     unused: UnusedParameters | None = None
 
     def move(self, model: nn.Module) -> None:
-        stage = self.cfg.zero_stage
+        stage = self.machine.zero_stage
         for name, p in model.named_parameters():
             if p.ndim == 0:
                 raise UserError(
@@ -45,7 +45,7 @@ class Shards(Ranks):
             self.note("zero_stage=3 acts as 2: the model has no `blocks` to gather one at a time")
 
         # The fp32 rows are the master weights: FSDP2 rounds them to bf16 as it gathers them.
-        gathered_dtype = torch.bfloat16 if self.cfg.master_weights else None
+        gathered_dtype = torch.bfloat16 if self.machine.master_weights else None
         policy = MixedPrecisionPolicy(gathered_dtype, torch.float32, cast_forward_inputs=False)
         mesh = init_device_mesh(self.device.type, (self.size,))
         self.units: list[FSDPModule] = []  # each is gathered as one, and the last is the model
@@ -65,7 +65,7 @@ class Shards(Ranks):
         elementwise = [getattr(torch.optim, name) for name in ELEMENTWISE]
         if not all(is_ours(part) or type(part) in elementwise for part in parts(optimizer)):
             raise UserError(
-                f"optimizer={self.cfg.optimizer} cannot run with zero_stage={self.cfg.zero_stage}, "
+                f"this optimizer cannot run with zero_stage={self.machine.zero_stage}, "
                 "which would show it only some rows of each matrix: use zero_stage=1"
             )
         optimizer = super().place_optimizer(optimizer)
@@ -75,7 +75,7 @@ class Shards(Ranks):
 
     @contextmanager
     def one_pass(self, last: bool) -> Iterator[None]:
-        self.units[-1].set_reshard_after_backward(last or self.cfg.zero_stage == 3)
+        self.units[-1].set_reshard_after_backward(last or self.machine.zero_stage == 3)
         if self.unused:
             self.unused.before_pass()
         self.in_a_pass = True

@@ -5,18 +5,10 @@ own, beside whichever optimizer trains the rest.
 """
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-
-from nanokimi.errors import UserError
-from nanokimi.scale.launch import under_torchrun
-
-if TYPE_CHECKING:
-    from nanokimi.scale.world import World
-    from train import Settings
 
 Embedding = nn.Embedding | nn.EmbeddingBag
 
@@ -77,34 +69,8 @@ def sparse_embeddings(model: nn.Module) -> list[Embedding]:
     return [module for module in embeddings if module.sparse or hasattr(module, "was_sparse")]
 
 
-def table_optimizer(model: nn.Module, cfg: "Settings") -> RowAdagrad | None:
+def table_optimizer(model: nn.Module, lr: float) -> RowAdagrad | None:
     """For the model's sparse embeddings, if it has any to train."""
     weights = dict.fromkeys(module.weight for module in sparse_embeddings(model))  # may be tied
     tables = [weight for weight in weights if weight.requires_grad]
-    return RowAdagrad(tables, cfg.sparse_learning_rate) if tables else None
-
-
-def place_tables(model: nn.Module, world: "World") -> None:
-    """Where sparse gradients cannot work, make them dense, or else refuse."""
-    embeddings = [module for module in sparse_embeddings(model) if module.weight.requires_grad]
-    if embeddings and world.is_sharded:
-        raise UserError(
-            f"zero_stage={world.cfg.zero_stage} cannot shard an embedding with sparse=True: "
-            "use zero_stage=0 or 1"
-        )
-    if embeddings and (reason := why_dense(world)):
-        world.note(f"sparse embeddings get dense gradients {reason}: the same rule, but slower")
-        for embedding in embeddings:
-            vars(embedding).update(sparse=False, was_sparse=True)
-
-
-def why_dense(world: "World") -> str | None:
-    if under_torchrun():
-        return "under torchrun"
-    if world.device.type not in ("cpu", "cuda"):
-        return f"on device={world.device.type}"
-    if world.cfg.compile:
-        return "with compile"
-    if world.cfg.master_weights:
-        return "with master_weights"
-    return None
+    return RowAdagrad(tables, lr) if tables else None

@@ -1,18 +1,14 @@
-"""A command's settings: flags, config files, the sizes, and the checks made before any work."""
+"""A command's settings, from config files and flags.
 
-from nanokimi.settings.flags import convert, literal, read_flag, split_arguments
-from nanokimi.settings.layers import describe, from_command_line, load, merge, read_command_line
-from nanokimi.util.imports import find_file
+schema.py        the fields of dataclasses, as one flat list; flags.py reads a value for each
+config_files.py  running one
+simple.py        a command with one dataclass
+training.py      a run: its model and optimizer bring settings too; sizes.py has --size
+checks.py        what is refused before any work
+"""
 
-__all__ = [
-    "convert",
-    "describe",
-    "find_file",
-    "from_command_line",
-    "literal",
-    "load",
-    "merge",
-    "read_command_line",
-    "read_flag",
-    "split_arguments",
-]
+from nanokimi.settings.config import Config
+from nanokimi.settings.flags import literal, split_arguments
+from nanokimi.settings.simple import from_command_line, help_for, load
+
+__all__ = ["Config", "from_command_line", "help_for", "literal", "load", "split_arguments"]

@@ -1,27 +1,22 @@
 """Refuse, before any work and by name, settings that cannot train."""
 
 import json
-from dataclasses import asdict, fields, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from nanokimi import plugins
+from nanokimi.backend import why_no_kernel
 from nanokimi.device import total_memory
 from nanokimi.errors import UserError
-from nanokimi.plugins import models
+from nanokimi.plugins import models, optimizers
+from nanokimi.scale import World
 from nanokimi.scale.sparse import Embedding, sparse_embeddings
 from nanokimi.settings import sizes
+from nanokimi.settings.config import Config
 from nanokimi.util.notes import note
-
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
-
-    from data import Dataset
-    from nanokimi.scale import World
-    from train import Settings
 
 ABOVE_ZERO = {
     "block_size", "n_layer", "n_head", "n_embd", "rope_theta", "batch_size",
@@ -51,7 +46,7 @@ AT_MOST = {
     "max_new_tokens": 10**9,
     "max_iters": 10**12,
 }
-ORIGINS = ("config_files", "for_small_text")  # what loaded settings know beyond their values
+SAMPLING = {"num_samples", "top_p", "max_new_tokens", "temperature", "top_k"}
 SHRINK = (
     "lower batch_size (and raise gradient_accumulation_steps, which keeps the result), "
     "or block_size, n_embd, n_layer or n_experts; activation_checkpointing and zero_stage "
@@ -59,16 +54,14 @@ SHRINK = (
 )
 
 
-def check_ranges(cfg: "DataclassInstance") -> None:
-    """Of our own settings. A plug-in's `top_k` need not mean what the sampler's does."""
-    ours = {item.name for item in fields(getattr(cfg, "k2_settings", cfg))}
-    for name, value in asdict(cfg).items():
-        if name in ours and isinstance(value, int | float) and (rule := broken_rule(name, value)):
+def check_ranges(settings: Mapping) -> None:
+    for name, value in settings.items():
+        if isinstance(value, int | float) and (rule := broken_rule(name, value)):
             raise UserError(f"{name} must be {rule}, not {value}")
 
 
-def check_storable(cfg: "Settings") -> None:
-    for name, value in asdict(cfg).items():
+def check_storable(settings: Mapping) -> None:
+    for name, value in settings.items():
         try:
             json.dumps(value)
         except TypeError:
@@ -92,25 +85,28 @@ def broken_rule(name: str, value: float) -> str | None:
     return None
 
 
-def checked(cfg: "Settings") -> "Settings":
-    """The training settings, with the model's own fields and its widths filled in."""
-    origins = {name: value for name, value in vars(cfg).items() if name in ORIGINS}
-    check_ranges(cfg)
-    sizes.check_applied(cfg)
+def checked(cfg: Config) -> Config:
+    # A plug-in's `top_k` need not mean what the sampler's does.
+    check_ranges({name: value for name, value in cfg.values.items() if name not in SAMPLING})
+    check_storable(with_widths(cfg).values)
+    note_idle_widths(cfg)
     if not cfg.init_from:
         raise UserError("init_from is empty: give scratch, resume or a run's folder")
     if cfg.tensorboard and not find_spec("tensorboard"):
         raise UserError("tensorboard=true needs a package: pip install tensorboard")
-    cfg = with_whole_short_context(cfg)
-    cfg = for_its_model(cfg)
-    note_idle_widths(cfg)
-    filled: Settings = cfg.resolved()  # type: ignore[assignment]  # a copy keeps its class
-    check_storable(filled)
-    vars(filled).update(origins)
-    return filled
+    return with_whole_short_context(cfg)
 
 
-def with_whole_short_context(cfg: "Settings") -> "Settings":
+def with_widths(cfg: Config) -> Config:
+    """With those filled in that the model's config works out."""
+    try:
+        arguments = models.arguments_for(models.load(cfg.model).ModelConfig, cfg.values)
+    except ValueError as error:  # sizes that do not fit together
+        raise UserError(error) from None
+    return replace(cfg, values=cfg.values | arguments)
+
+
+def with_whole_short_context(cfg: Config) -> Config:
     """A config's short_context_factor need not divide the block_size that a flag gives."""
     factor = cfg.short_context_factor
     if not cfg.short_context_fraction or cfg.block_size % factor == 0:
@@ -118,28 +114,12 @@ def with_whole_short_context(cfg: "Settings") -> "Settings":
     fit = max(n for n in range(1, 17) if cfg.block_size % n == 0 and n < factor)
     if not cfg.quiet:
         note(f"using short_context_factor={fit}, which divides block_size={cfg.block_size}")
-    return replace(cfg, short_context_factor=fit)
+    return cfg.replace(short_context_factor=fit)
 
 
-def for_its_model(cfg: "Settings") -> "Settings":
-    """Settings(model="gpt2") is made with K2's fields."""
-    name = models.full_name(cfg.model)
-    cls = models.settings_class(type(cfg), name)
-    models.trust(name)
-    values = asdict(cfg) | {"model": name}
-    kept = {item.name for item in fields(cls)}
-    lost = [f.name for f in fields(cfg) if f.name not in kept and values[f.name] != f.default]
-    if lost:
-        note(f"model={name} has no setting {', '.join(lost)}: left out")
-    try:
-        return cls(**{item.name: values[item.name] for item in fields(cls) if item.name in values})
-    except ValueError as error:  # sizes that do not fit together
-        raise UserError(error) from None
-
-
-def note_idle_widths(cfg: "Settings") -> None:
+def note_idle_widths(cfg: Config) -> None:
     """Before the widths that were left at 0 are filled in."""
-    values = vars(cfg)
+    values = cfg.values
     if cfg.init_from != "scratch" or cfg.quiet or "n_dense_layers" not in values:
         return
     n_dense = min(cfg.n_dense_layers, cfg.n_layer) if values.get("n_experts") else cfg.n_layer
@@ -149,15 +129,15 @@ def note_idle_widths(cfg: "Settings") -> None:
         note("no effect: mlp_dim (with no dense layer)")
 
 
-def note_idle_settings(cfg: "Settings", model: nn.Module, n_ranks: int) -> None:
+def note_idle_settings(cfg: Config, model: nn.Module, n_ranks: int) -> None:
     """One line for the settings that were changed, but that the others leave without effect."""
-    unused_by_optimizer = plugins.unused_settings(cfg)
-    reasons = {f"optimizer={cfg.optimizer}": unused_by_optimizer}
+    rule = optimizers.rule_for(cfg.optimizer, cfg.optimizer_args)
+    reasons = {f"optimizer={cfg.optimizer}": optimizers.unused_settings(rule, cfg.optimizer_args)}
     if cfg.schedule != "wsd":
         reasons[f"schedule={cfg.schedule}"] = ["decay_fraction"]
     if not cfg.short_context_fraction:
         reasons["short_context_fraction=0"] = ["short_context_factor"]
-    for name, reason in models.unused_settings(cfg).items():
+    for name, reason in models.unused_settings(cfg.values).items():
         if name != "balance_rate" or cfg.balance_rate:  # 0 turns off any kind of balancing
             reasons.setdefault(reason, []).append(name)
     if getattr(model, "moes", None) == []:
@@ -180,7 +160,7 @@ def note_idle_settings(cfg: "Settings", model: nn.Module, n_ranks: int) -> None:
     else:
         reasons["a new run"] = ["accept_code_change"]
 
-    changed = {item.name for item in fields(cfg) if getattr(cfg, item.name) != item.default}
+    changed = {name for name, setting in cfg.schema.items() if cfg.values[name] != setting.default}
     clauses = []
     for reason, names in reasons.items():
         if idle := [name for name in names if name in changed]:
@@ -189,23 +169,27 @@ def note_idle_settings(cfg: "Settings", model: nn.Module, n_ranks: int) -> None:
         note(f"no effect: {'; '.join(clauses)}")
 
 
-def check_fit(cfg: "Settings", data: "Dataset", world: "World") -> None:
+def check_fit(cfg: Config, n_train: int, n_val: int, vocab_size: int, world: World) -> None:
     """The text must be long enough, and the machine large enough."""
     if cfg.size and world.rank == 0 and not cfg.quiet:
-        sizes.note_small_text(cfg, len(data.train))
-    if len(data.train) <= cfg.block_size or len(data.val) < 2:
-        fits = len(data.train) > 1 and len(data.val) > 1
+        note_small_text(cfg, n_train)
+    if n_train <= cfg.block_size or n_val < 2:
+        fits = n_train > 1 and n_val > 1
         raise UserError(
-            f"{cfg.dataset} is too short for block_size={cfg.block_size}: {len(data.train)} "
-            f"tokens train and {len(data.val)} validate. Bring more text"
-            + (f", or set block_size={len(data.train) - 1} or less" if fits else "")
+            f"{cfg.dataset} is too short for block_size={cfg.block_size}: {n_train} "
+            f"tokens train and {n_val} validate. Bring more text"
+            + (f", or set block_size={n_train - 1} or less" if fits else "")
         )
 
+    if cfg.ns_backend == "triton" and (reason := why_no_kernel(world.device)):
+        raise UserError(f"ns_backend=triton cannot run: {reason}. Use auto or torch")
+
     # A low estimate, so that nothing that fits is refused.
-    parameters, per_token = measure_model(cfg, data.tokenizer.vocab_size)
+    parameters, per_token = measure_model(cfg, vocab_size)
     tokens_per_pass = cfg.batch_size * cfg.block_size
-    batch_bytes = 8 * sizes.tokens_per_step(cfg)
-    needed = batch_bytes + world.memory_needed(parameters, tokens_per_pass * per_token)
+    batch_bytes = 8 * cfg.tokens_per_step
+    n_layer = cfg.values.get("n_layer", 1)
+    needed = batch_bytes + world.memory_needed(parameters, tokens_per_pass * per_token, n_layer)
     check_memory(world.device, needed, SHRINK)
 
     # The ranks of one machine share its memory, and each first builds the whole model there.
@@ -214,11 +198,27 @@ def check_fit(cfg: "Settings", data: "Dataset", world: "World") -> None:
     check_memory(torch.device("cpu"), world.ranks_here * per_rank, remedy)
 
 
-def measure_model(cfg: "Settings", vocab_size: int) -> tuple[int, int]:
+def note_small_text(cfg: Config, n_tokens: int) -> None:
+    passes = cfg.max_iters * cfg.tokens_per_step / max(1, n_tokens)
+    is_remedied = cfg.size == 1 and "chosen" in cfg.remarks  # as far as any size can
+    if passes <= sizes.FRESH_PASSES or is_remedied:
+        return
+    fitting = min(cfg.size, sizes.largest_for(n_tokens))
+    if fitting:
+        remedy = f"size={fitting} fits, with its own {sizes.SIZES[fitting].max_iters:,} steps"
+    else:
+        remedy = f"Even size=1 wants {sizes.SIZES[1].tokens // sizes.FRESH_PASSES:,} tokens"
+    note(
+        f"the text is too small for size={cfg.size} with {cfg.max_iters:,} steps: "
+        f"{passes:,.1f} passes over its {n_tokens:,} tokens invite overfitting. {remedy}"
+    )
+
+
+def measure_model(cfg: Config, vocab_size: int) -> tuple[int, int]:
     """Its parameters, and the activations that a token leaves: at least each matrix's outputs."""
     try:
-        with models.seeded(0), torch.device("meta"):  # shapes alone, in no memory
-            model = models.build(models.module_of(cfg), asdict(cfg) | {"vocab_size": vocab_size})
+        with torch.device("meta"):  # shapes alone, in no memory
+            model = models.new_model(cfg.model, cfg.values | {"vocab_size": vocab_size})
     except (NotImplementedError, RuntimeError) as error:
         if "overflow" in str(error):
             raise UserError(f"these sizes are beyond any machine: {SHRINK}") from None

@@ -1,25 +1,50 @@
-"""Run a config file, and find the values that it sets."""
+"""Run a config file, once, and find the values that it sets."""
 
 import ast
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
+from nanokimi import loader
 from nanokimi.errors import UserError
-from nanokimi.util.sources import read_source
+from nanokimi.settings.flags import read_layer
+from nanokimi.settings.schema import Schema, Values
+
+SoFar = Callable[[Values], Values]  # every setting, given what the file has assigned up to here
 
 
 @dataclass
 class ConfigFile:
     path: Path
-    values: dict[str, object]  # all that it assigned or changed
-    own_names: set[str]  # those of them that may be its own variables rather than settings
+    values: Values
+    own_names: set[str]  # read in the file, or imported: unless they are settings, its variables
+
+    def settings(self, schema: Schema) -> Values:
+        variables = self.own_names - {*schema, "per_optimizer"}
+        try:
+            return read_layer(schema, {n: x for n, x in self.values.items() if n not in variables})
+        except UserError as error:
+            raise UserError(f"{self.path}: {error}") from None
 
 
-def run_config(path: Path, current: dict[str, object]) -> ConfigFile:
-    """The file can read the current settings, and edit them in place."""
-    source = read_source(path)
-    scope = dict(deepcopy(current), __file__=str(path))
+class Scope(dict):
+    """A file's variables. One that it has not assigned is a setting, as that stands so far."""
+
+    def __init__(self, so_far: SoFar) -> None:
+        self.so_far = so_far
+
+    def __missing__(self, name: str) -> object:
+        value = deepcopy(self.so_far(self)[name])
+        if isinstance(value, dict | list):  # which the file may edit in place
+            self[name] = value
+        return value
+
+
+def run_config(path: Path, so_far: SoFar) -> ConfigFile:
+    source = loader.decoded(loader.read_bytes(path), path)
+    scope = Scope(so_far)
+    scope["__file__"] = str(path)
     try:
         tree = ast.parse(source, str(path))
         exec(compile(tree, str(path), "exec"), scope)
@@ -29,14 +54,7 @@ def run_config(path: Path, current: dict[str, object]) -> ConfigFile:
     names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
     assigned = {node.id for node in names if isinstance(node.ctx, ast.Store)}
     read = {node.id for node in names if isinstance(node.ctx, ast.Load)}
-
-    config = ConfigFile(path, {}, set())
-    for name, value in scope.items():
-        if name.startswith("_") or (callable(value) and name not in current):
-            continue
-        if name in current and name not in assigned and value == current[name]:
-            continue
-        config.values[name] = value
-        if name in read or name not in assigned:  # used in the file, or imported
-            config.own_names.add(name)
-    return config
+    values = {
+        n: value for n, value in scope.items() if not n.startswith("_") and not callable(value)
+    }
+    return ConfigFile(path, values, own_names=read | (values.keys() - assigned))

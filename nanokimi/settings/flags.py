@@ -5,15 +5,15 @@ import difflib
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import fields
-from functools import cache
+from pathlib import Path
 from types import NoneType, UnionType
-from typing import Literal, Union, get_args, get_origin, get_type_hints
+from typing import Literal, Union, get_args, get_origin
 
 from nanokimi.errors import UserError
+from nanokimi.plugins.given import PREFIX
+from nanokimi.settings.schema import Schema, Setting, Values, merge, schema_of
 
-SettingsDict = dict  # settings by name
-
+HELP = {"-h", "--help"}
 NO_VALUE = ...  # of a flag that stands alone, which turns a switch on
 BOOLS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 TYPE_NAMES = {
@@ -38,15 +38,11 @@ FROM_NANOGPT = {
 }
 
 
-@cache
-def type_hints(cls: type) -> dict:
-    return get_type_hints(cls)
-
-
-def split_arguments(arguments: Iterable[str]) -> tuple[list[str], SettingsDict]:
-    """Config files and flags."""
+def split_arguments(arguments: Iterable[str], *classes: type) -> tuple[list[str], Values]:
+    """Config files and flags. In `--quiet a.py`, the file is no value: a switch needs none."""
+    needs_value = {name for name, x in schema_of(*classes).items() if x.kind is not bool}
     configs = []
-    flags: SettingsDict = {}
+    flags: Values = {}
     words = list(arguments)
     while words:
         word = words.pop(0)
@@ -57,23 +53,39 @@ def split_arguments(arguments: Iterable[str]) -> tuple[list[str], SettingsDict]:
         name = name.replace("-", "_")
         if equals:
             flags[name] = value
-        elif words and not words[0].startswith("--"):
-            flags[name] = words.pop(0)
-        else:
+        elif not words or words[0].startswith("--"):
             flags[name] = NO_VALUE
+        else:
+            is_config = words[0].endswith(".py") and name not in needs_value
+            flags[name] = NO_VALUE if is_config else words.pop(0)
     return configs, flags
 
 
-def read_flag(cls: type, name: str, value: object) -> SettingsDict:
-    """{setting: value}. A name such as optimizer_args.KEY sets one entry of a dict."""
-    name = getattr(cls, "aliases", {}).get(name, name)
-    name, dot, key = name.partition(".")
-    known = [item.name for item in fields(cls)]
-    if name not in known:
-        raise UserError(f"there is no setting {name!r}; {suggestion(name, known)}")
-    if dot and not key:
-        raise UserError(f"{name}. needs a key after the dot, as in --{name}.KEY=VALUE")
-    return {name: convert(cls, name, {key: literal(value)} if dot else value)}
+def read_layer(schema: Schema, values: Values) -> Values:
+    """Each as its setting's type. A name such as optimizer_args.KEY sets one entry of a dict."""
+    layers: list[Values] = []
+    for name, value in values.items():
+        if name == "per_optimizer" and "optimizer" in schema:
+            layers.append({name: read_table(schema, value)})
+            continue
+        name, dot, key = name.partition(".")
+        if name not in schema:
+            raise UserError(f"there is no setting {name!r}; {suggestion(name, list(schema))}")
+        if dot and not key:
+            raise UserError(f"{name}. needs a key after the dot, as in --{name}.KEY=VALUE")
+        layers.append({name: convert(schema[name], name, {key: literal(value)} if dot else value)})
+    return merge(layers)
+
+
+def read_table(schema: Schema, table: object) -> Values:
+    if not (isinstance(table, dict) and all(isinstance(row, dict) for row in table.values())):
+        raise UserError('per_optimizer must look like {"adamw": {"learning_rate": 0.003}}')
+    return {optimizer_key(str(key)): read_layer(schema, row) for key, row in table.items()}
+
+
+def optimizer_key(optimizer: str) -> str:
+    name = Path(optimizer).name.removeprefix(PREFIX)
+    return name.lower().removesuffix(".py").removeprefix("torch.optim.")
 
 
 def suggestion(name: str, known: list[str]) -> str:
@@ -92,11 +104,10 @@ def literal(value: object) -> object:
     return True if value is NO_VALUE else value
 
 
-def convert(cls: type, name: str, value: object) -> object:
-    default = getattr(cls, name, NO_VALUE)
+def convert(setting: Setting, name: str, value: object) -> object:
+    kind, default, _ = setting
     if value is not NO_VALUE and type(value) is type(default) and value == default:
         return value  # even if it is not of the declared type, as in `width: int = None`
-    kind = type_hints(cls)[name]
     if get_origin(kind) in (Union, UnionType):
         options = [option for option in get_args(kind) if option is not NoneType]
         if NoneType in get_args(kind) and str(value).lower() == "none":
@@ -109,7 +120,7 @@ def convert(cls: type, name: str, value: object) -> object:
         return choices[str(value)]
 
     kind = get_origin(kind) or kind
-    if kind not in TYPE_NAMES:
+    if not isinstance(kind, type) or kind not in TYPE_NAMES:
         return literal(value)
     try:
         return as_type(kind, value)

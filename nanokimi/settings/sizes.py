@@ -1,14 +1,10 @@
 """What --size sets, and what a run says about it."""
 
-from dataclasses import fields
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from nanokimi.errors import UserError
-from nanokimi.plugins import models, own_settings, recipe
-from nanokimi.util.notes import note
-
-if TYPE_CHECKING:
-    from train import Settings
+from nanokimi.plugins import optimizers
 
 # Up to four passes teach almost as much as fresh text would (arXiv 2305.16264).
 FRESH_PASSES = 4
@@ -69,14 +65,13 @@ AT_SIZE_1 = {
 EXPONENTS = {"muon": (-0.74, -0.54, 0.0), "adamw": (-0.73, -0.24, 0.0)}
 
 
-def nearest_fitted(model: str, optimizer: str, args: dict | None = None) -> tuple[str, str]:
-    """Whose rule to follow: other models take K2's, and other optimizers Muon's or AdamW's."""
-    optimizer = recipe(optimizer, args or {})
-    return (model if (model, optimizer) in AT_SIZE_1 else "k2"), optimizer
+def nearest_fitted(model: str, recipe: str) -> str:
+    """Whose rule to follow: other models take K2's."""
+    return model if (model, recipe) in AT_SIZE_1 else "k2"
 
 
 def rates_for(size: int, model: str, optimizer: str) -> dict[str, float]:
-    model, optimizer = nearest_fitted(model, optimizer)
+    model = nearest_fitted(model, optimizer)
     wider = SIZES[size].n_embd / SIZES[1].n_embd
     rules = zip(NAMES, AT_SIZE_1[model, optimizer], EXPONENTS[optimizer])
     return {name: rounded(value * wider**exponent) for name, value, exponent in rules}
@@ -92,56 +87,38 @@ def settings_for(size: int, model: str, optimizer: str, max_iters: int | None = 
         raise UserError(f"size must be from 1 to {max(SIZES)}, or 0 for off, not {size}")
     values: dict = SIZES[size]._asdict()
     values["warmup_iters"] = warmup_iters(max(0, max_iters or values["max_iters"]))
-    return values | rates_for(size, models.full_name(model), optimizer)
+    return values | rates_for(size, model, optimizer)
 
 
-def tokens_per_step(cfg: "Settings") -> int:
-    return cfg.gradient_accumulation_steps * cfg.batch_size * cfg.block_size
-
-
-def chosen_for(cfg: "Settings") -> dict:
+def chosen_for(settings: Mapping) -> dict:
     """The size's values, for the settings that this model and this optimizer leave to it."""
-    optimizer = recipe(cfg.optimizer, cfg.optimizer_args)
-    chosen = settings_for(cfg.size, cfg.model, optimizer, cfg.max_iters)
-    names = {item.name for item in fields(cfg)} - set(own_settings(cfg.optimizer))
-    return {name: value for name, value in chosen.items() if name in names}
+    rule = optimizers.rule_for(settings["optimizer"], settings["optimizer_args"])
+    chosen = settings_for(settings["size"], settings["model"], rule.recipe, settings["max_iters"])
+    if rule.finds_its_rate:
+        del chosen["learning_rate"], chosen["adamw_learning_rate"]
+    return {name: value for name, value in chosen.items() if name in settings}
 
 
-def overridden(cfg: "Settings") -> list[str]:
-    return [name for name, value in chosen_for(cfg).items() if getattr(cfg, name) != value]
+def overridden(settings: Mapping) -> list[str]:
+    return [name for name, value in chosen_for(settings).items() if settings[name] != value]
 
 
-def check_applied(cfg: "Settings") -> None:
-    """The two are applied while the settings are loaded, which Settings(size=2) skips."""
-    if cfg.init_from == "resume":
-        return
-    remedy = "works as a flag of train.py or in nanokimi.fit"
-    if cfg.minutes:
-        raise UserError(f"minutes {remedy}, but not here")
-    if cfg.size:
-        in_effect = set(chosen_for(cfg)) - set(overridden(cfg))
-        if all(getattr(cfg, name) == getattr(type(cfg), name) for name in in_effect):
-            raise UserError(
-                f"size={cfg.size} has changed nothing. It {remedy}, where config files and other "
-                "flags override it"
-            )
-
-
-def description(cfg: "Settings") -> str:
+def description(settings: Mapping) -> str:
     """For a run's opening lines."""
-    remarks = [f"{cfg.size}, {cfg.max_iters:,} steps at a rate of {cfg.learning_rate:g}"]
-    chosen = chosen_for(cfg)
-    model, optimizer = nearest_fitted(cfg.model, cfg.optimizer, cfg.optimizer_args)
+    remarks = ["{size}, {max_iters:,} steps at a rate of {learning_rate:g}".format_map(settings)]
+    chosen = chosen_for(settings)
+    recipe = optimizers.rule_for(settings["optimizer"], settings["optimizer_args"]).recipe
+    model = nearest_fitted(settings["model"], recipe)
     if "learning_rate" in chosen:
-        if (model, optimizer) != (cfg.model, cfg.optimizer.lower()):
-            remarks.append(f"its rates were fitted for {model} with {optimizer}")
-        if cfg.size > LARGEST_FITTED:
+        if (model, recipe) != (settings["model"], settings["optimizer"].lower()):
+            remarks.append(f"its rates were fitted for {model} with {recipe}")
+        if settings["size"] > LARGEST_FITTED:
             remarks.append(f"the rates are extrapolated from sizes 1 to {LARGEST_FITTED}")
     missing = [name for name in ("n_layer", "n_head", "n_embd") if name not in chosen]
     if missing:
         remarks.append(f"this model has no {', '.join(missing)} for it to set")
-    if overridden(cfg):
-        remarks.append(f"overridden: {', '.join(overridden(cfg))}")
+    if names := overridden(settings):
+        remarks.append(f"overridden: {', '.join(names)}")
     return "; ".join(remarks)
 
 
@@ -149,19 +126,3 @@ def largest_for(n_tokens: int) -> int:
     """The largest size that a text of so many training tokens is enough for, or 0."""
     fitting = [n for n, size in SIZES.items() if size.tokens <= FRESH_PASSES * n_tokens]
     return max(fitting, default=0)
-
-
-def note_small_text(cfg: "Settings", n_tokens: int) -> None:
-    passes = cfg.max_iters * tokens_per_step(cfg) / max(1, n_tokens)
-    is_remedied = cfg.size == 1 and "for_small_text" in vars(cfg)  # as far as any size can
-    if passes <= FRESH_PASSES or is_remedied:
-        return
-    fitting = min(cfg.size, largest_for(n_tokens))
-    if fitting:
-        remedy = f"size={fitting} fits, with its own {SIZES[fitting].max_iters:,} steps"
-    else:
-        remedy = f"Even size=1 wants {SIZES[1].tokens // FRESH_PASSES:,} tokens"
-    note(
-        f"the text is too small for size={cfg.size} with {cfg.max_iters:,} steps: "
-        f"{passes:,.1f} passes over its {n_tokens:,} tokens invite overfitting. {remedy}"
-    )

@@ -19,10 +19,10 @@ class Binary(UserError):
 
 def read_text(path: Path) -> str:
     """The whole of a small file."""
-    return as_text(path.read_bytes(), path)
+    return text_of_bytes(path.read_bytes(), path)
 
 
-def as_text(content: bytes, path: Path) -> str:
+def text_of_bytes(content: bytes, path: Path) -> str:
     file = io.BytesIO(content)
     with decoded(file, path, detect_encoding(file, path)) as text:
         return text.read()

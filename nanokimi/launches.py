@@ -8,6 +8,7 @@ counts as one launch, except where torch's CUDA code is known to do otherwise.
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nanokimi.muon import backend
+from nanokimi import backend
 
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 RESHAPES = {"_unsafe_view", "squeeze_", "unsqueeze_", "transpose_", "t_", "as_strided_"}
@@ -88,12 +89,12 @@ def foreach_launches(lists: Sequence[Sequence[Tensor]], in_place: bool) -> int:
 @contextmanager
 def stand_in_kernels() -> Iterator[None]:
     """Let backend="triton" run on the meta device, with one torch operation for each kernel."""
-    stand_ins = {
-        "fused_newton_schulz": lambda G, *_: G.clone(),
-        "symmetric_product": lambda A, B, **_: torch.bmm(A, B),
-    }
+    stand_ins = SimpleNamespace(
+        fused_newton_schulz=lambda G, *_: G.clone(),
+        symmetric_product=lambda A, B, **_: torch.bmm(A, B),
+    )
     with (
-        patch.object(backend, "decide", lambda name, *_: stand_ins[name]),
-        patch.object(backend, "chosen", {}),
+        patch.object(backend, "import_module", lambda _: stand_ins),
+        patch.object(backend, "checked_kernel", lambda _, __, *args: backend.kernel(*args)),
     ):
         yield

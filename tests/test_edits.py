@@ -1,0 +1,122 @@
+"""Every edit takes effect, or the opening lines name what overrides it."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from conftest import ROOT, TINY, arms_of, configured, edited_model, edited_optimizer, flags
+
+import nanokimi
+from nanokimi import loader
+from nanokimi.plugins import optimizers
+
+
+@pytest.fixture
+def weights(text, tmp_path):
+    def weights(**changes):
+        values = TINY | dict(dataset=text, out_dir=tmp_path / "run", overwrite=True) | changes
+        return nanokimi.fit(**values).model.state_dict()
+
+    return weights
+
+
+@pytest.mark.parametrize(
+    "old, new, setting",
+    [
+        ("ns_steps: int = 5", "ns_steps: int = 1", dict(ns_steps=1)),
+        ("nesterov: bool = True", "nesterov: bool = False", dict(nesterov=False)),
+        (
+            'Coefficients = "jordan"',
+            'Coefficients = "polar_express"',
+            dict(ns_coefficients="polar_express"),
+        ),
+        ("momentum: float = 0.95", "momentum: float = 0.5", dict(momentum=0.5)),
+        ("lr: float = 1e-3", "lr: float = 0.05", dict(learning_rate=0.05)),
+        ("= (0.9, 0.95)", "= (0.9, 0.5)", dict(beta2=0.5)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_default_in_a_copy_of_optimizer_py_acts_as_its_flag(weights, tmp_path, old, new, setting):
+    edited = weights(optimizer=edited_optimizer(tmp_path, old, new))
+    torch.testing.assert_close(edited, weights(**setting), rtol=0, atol=0)
+    assert not torch.equal(edited["head.weight"], weights()["head.weight"])
+
+
+def test_the_unedited_defaults_leave_train_pys_in_place():
+    assert not optimizers.own_defaults(optimizers.rule_for("muon")).keys() & optimizers.UNTUNED
+
+
+def test_what_overrides_an_edited_default_is_named(weights, tmp_path, capsys):
+    mine = edited_model(tmp_path, "n_layer: int = 2", "n_layer: int = 3")
+    assert configured(model=mine).n_layer == 3 and not configured(model=mine).remarks
+    weights(model=mine, quiet=False)
+    assert "overridden your defaults give way to n_layer=2 (not 3)" in capsys.readouterr().out
+
+    assert [arm.cfg.n_layer for arm in arms_of([f"--models=k2,{mine}"])] == [2, 3]
+    arms_of([f"--models=k2,{mine}", "--n_layer=4"])
+    assert "in mine, your defaults give way to n_layer=4 (not 3)" in capsys.readouterr().err
+
+
+def python(folder, *arguments, **env):
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | env
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_an_edit_to_model_py_after_its_import_trains_and_is_stored(text, tmp_path):
+    skip = shutil.ignore_patterns(".*", "tests", "docs", "out", "__pycache__", "*venv*")
+    clone = shutil.copytree(ROOT, tmp_path / "clone", ignore=skip)
+    program = f"""
+import pathlib, model, nanokimi
+file = pathlib.Path("model.py")
+for old, new in [("std: float = 0.2", "std: float = 0.002"), ("float = 0.002", "float = 20.00")]:
+    file.write_text(file.read_text().replace(old, new))
+    run = nanokimi.fit(**{TINY | {"max_iters": 0}}, dataset={str(text)!r})
+    assert (run.folder / "code/model.py").read_text() == file.read_text()
+    print(run.model.embed.weight.std().item())
+"""
+    sizes = list(map(float, python(clone, "-c", program).split()))
+    assert sizes == pytest.approx([0.002, 20], rel=0.2)
+
+
+def test_a_copy_of_the_scripts_trains_the_model_py_beside_it(text, tmp_path):
+    for name in ("train.py", "optimizer.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    os.rename(
+        edited_model(tmp_path, "std: float = 0.2", "std: float = 20.0"), tmp_path / "model.py"
+    )
+    values = TINY | dict(dataset=text, out_dir="run", max_iters=0)
+    python(tmp_path, "train.py", *flags(**values), PYTHONPATH=str(ROOT))
+    assert nanokimi.load(tmp_path / "run").model.embed.weight.std() > 10
+
+
+FILES = {
+    "mine.py": "import parts.deep.a\nfrom loose import b\nfrom parts import c\n"
+    "def total():\n    import late\n    return parts.deep.a.x + b.x + c.x + late.x",
+    "parts/__init__.py": "",
+    "parts/deep/__init__.py": "",
+    "parts/deep/a.py": "from ..c import x",
+    "parts/c.py": "x = 1",
+    "loose/b.py": "import mine\nx = 10",
+    "late.py": "x = 100",
+}
+
+
+def test_a_plug_ins_local_files_are_kept_and_run_again_after_an_edit(tmp_path):
+    for name, source in FILES.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(source)
+    mine = loader.load(tmp_path / "mine.py")
+    assert mine.total() == 112 and loader.load(tmp_path / "mine.py") is mine
+    assert loader.files_of(mine) == {tmp_path / name: FILES[name].encode() for name in FILES}
+    assert not {"parts", "loose", "late"} & set(sys.modules)
+
+    for name, total in [("parts/c.py", 114), ("late.py", 214)]:
+        (tmp_path / name).write_text(FILES[name].replace("1", "2"))
+        assert loader.load(tmp_path / "mine.py").total() == total
