@@ -13,7 +13,7 @@ from .cache import Spool, cached
 from .documents import Chunk, Corpus
 from .split import SPLITS, by_document, document_lengths, split
 
-CACHE_VERSION = 4  # raise it whenever the same files and settings would give other tokens
+CACHE_VERSION = 5  # raise it whenever the same files and settings would give other tokens
 SIDES = ("train", "val")
 SHORT_DOCUMENT = 300  # characters, on average
 
