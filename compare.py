@@ -243,6 +243,8 @@ def try_building(cfg: Config, data: Dataset) -> None:
     optimizers.build(model, cfg.values)
     # The runs themselves are quiet, and have an eval_interval of their own.
     checks.note_idle_settings(as_trial(cfg, timed=True), model, n_ranks=1)
+    with across.errors_at(f"model={cfg.model}"):
+        diagnosis.check_causal(model, vocab_size, cfg.block_size)
 
 
 # From the command line to the arms.

@@ -45,6 +45,7 @@ class SampleSettings:
     seed: int = 1337  # of the draws
     device: str = "auto"  # or "cpu", "mps", "cuda", "cuda:1"
     model: str = ""  # the model's FILE.py ("": the one that the run names)
+    accept_code_change: bool = False  # go on although the model's code has changed
     use_cache: bool = True  # keep the past tokens' keys and values, if the model can
     interactive: bool = False  # continue each typed line; Ctrl-C stops a sample, Ctrl-D leaves
 
@@ -122,7 +123,7 @@ def sample(cfg: SampleSettings) -> list[str]:
     cfg = replace(cfg, prompt=read_prompt(cfg.prompt))
     if cfg.temperature == 0 and (cfg.top_k or cfg.top_p < 1):
         note("no effect: top_k and top_p (with temperature=0)")
-    saved, model = load_run(cfg.out_dir, cfg.checkpoint, cfg.model)
+    saved, model = load_run(cfg.out_dir, cfg.checkpoint, cfg.model, cfg.accept_code_change)
     print(f"loaded {saved.path}", file=sys.stderr)
     tokenizer = Tokenizer.from_dict(saved.tokenizer)
     model.to(pick_device(cfg.device))
@@ -145,6 +146,7 @@ def sample(cfg: SampleSettings) -> list[str]:
 def closing_sample(run: Path, model: str, device: str, n_tokens: int, data: Dataset) -> None:
     """After training: several documents if they are short, or else a passage."""
     cfg = SampleSettings(out_dir=str(run), model=model, device=device, max_new_tokens=n_tokens)
+    cfg.accept_code_change = True  # the run has settled that
     documents = finished_documents(cfg) if data.text and data.text.has_short_documents else []
     if data.text and documents:
         for document in documents:
@@ -159,7 +161,7 @@ def closing_sample(run: Path, model: str, device: str, n_tokens: int, data: Data
 
 def finished_documents(cfg: SampleSettings) -> list[str]:
     """Up to N_SHOWN, since one that is empty, or does not end within the tokens, is left out."""
-    saved, model = load_run(cfg.out_dir, cfg.checkpoint, cfg.model)
+    saved, model = load_run(cfg.out_dir, cfg.checkpoint, cfg.model, cfg.accept_code_change)
     tokenizer = Tokenizer.from_dict(saved.tokenizer)
     eot = tokenizer.eot
     if eot is None:

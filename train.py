@@ -54,7 +54,7 @@ class Settings:
     out_dir: str = ""  # the run's folder ("": a new one under out/)
     init_from: str = "scratch"  # or "resume", or another run's folder to fine-tune from
     overwrite: bool = False  # replace a run that is already in out_dir
-    accept_code_change: bool = False  # resume although the model's code has changed
+    accept_code_change: bool = False  # go on although the model or the optimizer is edited
     # a step
     seed: int = 1337  # of the initial weights, the batches and dropout
     max_iters: int = 400  # optimizer steps
@@ -104,9 +104,13 @@ def train(config: Config) -> dict:
     scaler = world.scaler  # torch's GradScaler, which acts only in fp16
     mixed_precision = world.dtype != torch.float32
     tokens_per_step = cfg.gradient_accumulation_steps * cfg.batch_size * block_size
-    validate = partial(evaluate, model, data, world, block_size)
 
-    with run.open(model, optimizer, data, validate):  # restores a checkpoint, if there is one
+    # What a checkpoint holds. Add a module, a tensor or a list, and it is saved and restored too.
+    state = {"model": model, "optimizer": optimizer}
+    product = model  # the weights that are validated, sampled and exported
+    validate = partial(evaluate, product, data, world, block_size)
+
+    with run.open(state, product, data, validate):  # restores a checkpoint, if there is one
         for step in range(run.step + 1, cfg.max_iters + 1):
             # 1. The learning rate, the batch and dropout depend on the seed and the step alone,
             # so a resumed run repeats an unbroken one.
@@ -151,7 +155,7 @@ def train(config: Config) -> dict:
             if run.is_due(step, cfg.eval_interval):
                 with run.off_the_clock():
                     metrics |= validate(cfg.eval_tokens)
-            run.record(step, metrics)  # it also stops on Ctrl-C or divergence
+            run.record(step, batch[:, 1:].size, metrics)  # it also stops on Ctrl-C or divergence
 
         result = run.finish(validate(cfg.final_eval_tokens))
 

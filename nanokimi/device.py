@@ -28,10 +28,10 @@ NO_COMPILER = ("C compiler", "C++ compiler", "Compiler: cl", "working triton ins
 
 
 def pick_device(name: str) -> torch.device:
-    # Before torch 2.12, attention on Apple GPUs could be wrong.
+    # Before torch 2.13, on an Apple GPU attention can see ahead, and sorting is not stable.
     has_mps = torch.backends.mps.is_available()
     if name == "auto":
-        name = "mps" if has_mps and torch.__version__ >= "2.12" else "cpu"
+        name = "mps" if has_mps and torch.__version__ >= "2.13" else "cpu"
         if torch.cuda.device_count():
             if reason := why_unusable(torch.device("cuda")):
                 note(f"using the {name}: {reason}")

@@ -4,6 +4,7 @@ import json
 import math
 import random
 from collections import Counter, defaultdict
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from conftest import ROOT, TINY, configured, edited_model, weights_of
 import nanokimi
 from data import baseline, kneser_ney, load_dataset
 from data.overlap import copied_share
+from nanokimi.errors import UserError
 from nanokimi.plugins import models
 from nanokimi.run import curves, diagnosis, sampling
 from nanokimi.settings import checks
@@ -89,7 +91,7 @@ def test_a_run_logs_prints_and_draws_it(tiny, text, capsys):
     content = text.read_bytes()
     cut = len(content) * 9 // 10
     expected = kneser_ney.bits(content[:cut], content[cut:]) / (len(content) - cut)
-    assert last["baseline_bpb"] == pytest.approx(expected) and "is_causal" not in last
+    assert last["baseline_bpb"] == pytest.approx(expected)
     shown = capsys.readouterr()
     assert f"{last['val_bpb'] / expected:.2f} times the baseline" in shown.out
     assert "note" not in shown.err
@@ -123,12 +125,12 @@ NORM = "logits = self.head(self.norm(x))"
         (NORM, f"{NORM} + sum(moe.load.sum() for moe in self.moes)", None),
     ],
 )
-def test_a_model_that_sees_later_tokens_is_named(old, new, mode, tmp_path, capsys):
+def test_a_model_that_sees_later_tokens_is_refused(old, new, mode, tmp_path, capsys):
     shape = dict(vocab_size=20, block_size=16, n_embd=16, dropout=0.2)
     model = models.new_model(edited_model(tmp_path, old, new), shape)
-    assert diagnosis.check_causal(model, 20, 16) == (mode is None)
-    told = capsys.readouterr().err
-    assert f"not causal: in {mode} mode" in told if mode else not told
+    with pytest.raises(UserError, match=f"not causal: in {mode} mode") if mode else nullcontext():
+        diagnosis.check_causal(model, 20, 16)
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -140,20 +142,23 @@ def test_a_model_that_sees_later_tokens_is_named(old, new, mode, tmp_path, capsy
 )
 def test_other_faults_that_the_check_meets_get_a_note(old, new, words, tmp_path, capsys):
     model = models.new_model(edited_model(tmp_path, old, new), dict(vocab_size=20, block_size=16))
-    assert diagnosis.check_causal(model, 20, 16) and words in capsys.readouterr().err
+    diagnosis.check_causal(model, 20, 16)
+    assert words in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", models.shipped())
-def test_the_shipped_models_are_causal(name):
+def test_the_shipped_models_are_causal(name, capsys):
     model = models.new_model(name, dict(vocab_size=65, block_size=64, n_layer=4, dropout=0.1))
-    assert diagnosis.check_causal(model, 65, 64)
+    diagnosis.check_causal(model, 65, 64)
+    assert not capsys.readouterr().err
 
 
-def test_the_run_goes_on_unaltered_and_its_last_line_tells(tiny, tmp_path, monkeypatch, capsys):
-    leaking = edited_model(tmp_path, CAUSAL, "is_causal=False")
-    checked, unchecked = (tiny(name, model=leaking, dropout=0.1) for name in "ab")
-    assert train(checked)["is_causal"] is False
-    assert "not causal" in capsys.readouterr().err
+def test_the_check_comes_before_any_work_and_alters_no_run(tiny, tmp_path, monkeypatch):
+    with pytest.raises(UserError, match="not causal"):
+        train(tiny(model=edited_model(tmp_path, CAUSAL, "is_causal=False")))
+    assert not (tmp_path / "run").exists()
+    checked, unchecked = (tiny(name, dropout=0.1) for name in "ab")
+    train(checked)
     monkeypatch.setattr(diagnosis, "check_causal", lambda *_: True)
     train(unchecked)
     first, second = weights_of(checked.out_dir), weights_of(unchecked.out_dir)

@@ -93,10 +93,10 @@ def test_a_run_that_is_stopped_between_evaluations_is_judged_there(
     scripted(monkeypatch, [2.0, at_the_stop, 2.5, 2.5])
     record = Run.record
 
-    def stop_at_3(run, step, values):
+    def stop_at_3(run, step, *rest):
         if step == 3:
             signal.raise_signal(signal.SIGINT)
-        record(run, step, values)
+        record(run, step, *rest)
 
     monkeypatch.setattr(Run, "record", stop_at_3)
     cfg = tiny(eval_interval=2)

@@ -66,18 +66,17 @@ def test_the_copy_of_a_plug_in_built_on_kimi_uses_the_runs_own_model_py(tiny, tm
     assert inspect.getfile(type(model)) == str(Path(cfg.out_dir, "code", "model.py"))
 
 
-def test_sampling_evaluating_and_fine_tuning_warn_and_go_on(run, text, tmp_path, capsys):
+def test_sampling_evaluating_and_fine_tuning_stop_until_it_is_accepted(run, text, tmp_path):
     edited_model(tmp_path, *RELU_SQUARED)
+    tuning = dict(init_from=run, out_dir=tmp_path / "tuned", max_iters=1, block_size=8)
     for action in (
-        lambda: sample.sample(sample.SampleSettings(str(run), max_new_tokens=3)),
-        lambda: nanokimi.load(run).evaluate(text),
-        lambda: train(
-            command(init_from=run, out_dir=tmp_path / "tuned", max_iters=1, block_size=8)
-        ),
+        lambda **more: sample.sample(sample.SampleSettings(str(run), max_new_tokens=3, **more)),
+        lambda **more: nanokimi.load(run, **more).evaluate(text),
+        lambda **more: train(command(**tuning, **more)),
     ):
-        action()
-        warning = capsys.readouterr().err
-        assert "code has changed" in warning and str(run / "code" / "mine.py") in warning
+        with pytest.raises(UserError, match="has changed.*code.mine.py.*--accept_code_change"):
+            action()
+        assert action(accept_code_change=True)
 
 
 def test_resuming_stops_and_both_ways_on_work(run, tmp_path, capsys):
@@ -156,4 +155,4 @@ def test_an_edit_to_model_py_itself_is_noticed(tiny, tmp_path):
     shutil.copytree(ROOT, clone, ignore=skip)
     shutil.copy(edited_model(tmp_path, *RELU_SQUARED), clone / "model.py")
     done = script(clone / "sample.py", "--out_dir", cfg.out_dir, "--max_new_tokens=1")
-    assert done.returncode == 0 and f"--model={Path(cfg.out_dir, 'code/model.py')}" in done.stderr
+    assert done.returncode == 1 and f"--model={Path(cfg.out_dir, 'code/model.py')}" in done.stderr

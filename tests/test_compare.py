@@ -529,32 +529,12 @@ def test_kneser_ney_is_a_line_unless_it_is_far_off(run, calls, monkeypatch, leve
     assert "(counted on a part)" in Path("out/compare/report.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("flag", ["--speedup", "--across=n_layer=1,2"])
-@pytest.mark.parametrize(
-    "peeking, verdict", [("muon", "not causal"), ("adamw", "the baseline is not causal")]
-)
-def test_a_model_that_is_not_causal_gets_no_verdict(
-    run, calls, monkeypatch, flag, peeking, verdict
-):
-    formula = compare.train
-    flagged = {peeking: {"is_causal": False}}
-    monkeypatch.setattr(compare, "train", lambda cfg: formula(cfg) | flagged.get(cfg.optimizer, {}))
-    results = run(flag, "--trials=3")
-    for entry in results.get("values", [results]):
-        muon = entry["arms"][1]
-        assert muon["verdict"] == verdict and not entry["longer"]
-        assert not {"difference", "interval", "speedup"} & set(muon)
-    page = Path("out/compare/report.md").read_text(encoding="utf-8")
-    assert page.count(f"the model of {peeking} is not causal") == 1
-
-
-def test_a_real_model_that_sees_the_next_token_wins_nothing(run, monkeypatch):
-    monkeypatch.setattr(compare, "EXTRA_TRIALS", 0)
+def test_a_real_model_that_sees_the_next_token_is_refused(run):
     Path("bigram.py").write_text(BIGRAM)
     Path("peeking.py").write_text(BIGRAM.replace("self.embed(idx)", "self.embed(idx.roll(-1, 1))"))
-    bigram, peeking = run("--models=bigram.py,peeking.py", "--trials=3", "--seeds=1")["arms"]
-    assert peeking["loss"] < bigram["loss"] and peeking["verdict"] == "not causal"
-    assert "is_causal" not in bigram
+    with pytest.raises(UserError, match="peeking.py: the model is not causal"):
+        run("--models=bigram.py,peeking.py")
+    assert not Path("out").exists()
 
 
 def test_overfitting_and_leaked_text_are_told_once_even_from_stored_runs(

@@ -45,6 +45,7 @@ Test = tuple[Job, Tensor]  # what to run on the device, and what it should give
 BATCH = (4, 96)  # sequences, and the tokens in each
 WIDTH = 64
 SHAPE = dict(n_embd=WIDTH, batch_size=BATCH[0], block_size=BATCH[1], tokenizer="byte")
+OWN = {"speedrun": {"ngram_rows": 1024}}
 VOCAB_SIZE = 257
 # Several times the error of rounding, and far below that of a wrong result.
 LIMITS = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.1}
@@ -71,8 +72,8 @@ def all_checks(world: World) -> list[Check]:
     fp16 = LIMITS[torch.float16]
     safer = "--device=cpu" if world.dtype == torch.float32 else "--dtype=float32"
     checks = []
-    for model in ("k2", "k3"):
-        name = model.upper()
+    for model in ("k2", "k3", "speedrun"):
+        name = model.capitalize()
         checks += [
             Check(f"{name} forward and backward", partial(passes, world, model), limit, safer),
             Check(f"{name} causality", partial(causality, world, model), limit, safer),
@@ -106,19 +107,23 @@ def settings_for(**values: object) -> Config:
 
 def random_model(world: World, name: str) -> tuple["Kimi", Tensor]:
     """A model on the CPU, and tokens. The world gets a copy of it."""
-    model = cast("Kimi", models.build(settings_for(model=name).values, VOCAB_SIZE))
+    model = cast(
+        "Kimi", models.build(settings_for(model=name, **OWN.get(name, {})).values, VOCAB_SIZE)
+    )
     for p in model.parameters():  # a weight that starts at zero would hide all before it
         p.detach().add_(torch.randn_like(p), alpha=0.03)
     for moe in model.moes:  # the bias alone picks the experts, or rounding would pick others
         moe.router_bias += 2 * torch.arange(len(moe.router_bias))
     world.place(deepcopy(model))
-    return model, torch.randint(VOCAB_SIZE, BATCH)
+    return model, torch.randint(8, BATCH)  # few kinds, so that the copy head finds repeats
 
 
 def gradients(model: nn.Module, loss: Tensor) -> Tensor:
     model.zero_grad()
     (1024 * loss).backward()  # or fp16 would round the small ones to zero
-    grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
+    grads = [
+        torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in model.parameters()
+    ]
     return torch.cat([grad.flatten() for grad in grads])
 
 

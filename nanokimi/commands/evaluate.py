@@ -20,6 +20,7 @@ class EvaluateSettings:
     out_dir: str = ""  # the run's folder ("": the newest under out/)
     checkpoint: Literal["best", "latest"] = "best"  # best: the lowest validation loss
     model: str = ""  # the model's FILE.py ("": the one that the run names)
+    accept_code_change: bool = False  # go on although the model's code has changed
     encoding: str = "auto"  # of the text files, where it is not detected rightly
     text_field: str = "text"  # the column or field that holds a record's text
     documents: Literal["auto", "lines", "whole"] = "auto"  # auto: as the run read its own text
@@ -34,7 +35,13 @@ def main(arguments: list[str]) -> None:
     texts = [*paths, cfg.dataset] if cfg.dataset else paths
     if len(texts) != 1:
         raise UserError("name one text or folder, as in `nanokimi evaluate book.txt --out_dir=RUN`")
-    trained = library.load(cfg.out_dir, cfg.checkpoint, model=cfg.model, device=cfg.device)
+    trained = library.load(
+        cfg.out_dir,
+        cfg.checkpoint,
+        model=cfg.model,
+        device=cfg.device,
+        accept_code_change=cfg.accept_code_change,
+    )
     print(f"loaded step {trained.step} of {trained.folder}", file=sys.stderr)
     result = trained.evaluate(
         texts[0], encoding=cfg.encoding, text_field=cfg.text_field, documents=cfg.documents

@@ -21,6 +21,7 @@ class InspectSettings:
     to: str = ""  # the page ("": inspect.html in the run); only one of nanokimi's is replaced
     checkpoint: Literal["best", "latest"] = "best"  # best: the lowest validation loss
     model: str = ""  # the model's FILE.py ("": the one that the run names)
+    accept_code_change: bool = False  # go on although the model's code has changed
 
 
 def main(arguments: list[str]) -> None:
@@ -32,7 +33,10 @@ def main(arguments: list[str]) -> None:
     if len(runs) > 1:
         raise UserError("a page is on one run. If the prompt has spaces, put it in quotes")
     prompt = read_prompt(cfg.prompt)
-    trained = library.load(runs[0] if runs else "", cfg.checkpoint, model=cfg.model)
+    run = runs[0] if runs else ""
+    trained = library.load(
+        run, cfg.checkpoint, model=cfg.model, accept_code_change=cfg.accept_code_change
+    )
     target = cfg.to or trained.folder / "inspect.html"
     trained.inspect(prompt, to=target)
     print(f"wrote {target}")

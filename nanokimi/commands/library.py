@@ -164,8 +164,9 @@ class TrainedModel:
         return []
 
     def export(self, to: str | Path) -> None:
-        """As `nanokimi export`, for the checkpoint that was loaded."""
-        export.export(export.ExportSettings(out_dir=str(self._saved.path), to=os.fspath(to)))
+        """As `nanokimi export`, of this model, whatever has become of its folder."""
+        weights = {name: x.to("cpu", copy=True) for name, x in self.model.state_dict().items()}
+        export.write(self._saved, weights, export.destination_for(os.fspath(to), self.folder))
 
 
 def load(
@@ -174,13 +175,15 @@ def load(
     *,
     model: str | Path | type[nn.Module] = "",
     device: str = "cpu",
+    accept_code_change: bool = False,
 ) -> TrainedModel:
     """Without a folder, the newest run under out/. `model` is as in sample.py, or a class."""
     if not isinstance(run_folder, str | os.PathLike):
         kind = type(run_folder).__name__
         raise UserError(f"load takes a run's folder, not a {kind}: fit's result has it as .folder")
     with TURN, given.for_one_call():
-        saved, module = load_run(run_folder, checkpoint, str(named("model", model)))
+        name = str(named("model", model))
+        saved, module = load_run(run_folder, checkpoint, name, accept_code_change)
     return TrainedModel(saved, module.to(pick_device(str(device))))
 
 
@@ -195,7 +198,7 @@ def fit(*config_files: str | Path, **settings: object) -> TrainedModel:
         cfg = start.load_settings(train.Settings, configs, as_flags(settings), train.train)
         with run_folder_for(cfg) as run:
             train.train(cfg.replace(out_dir=run))
-        return load(run, model=cfg.model)
+        return load(run, model=cfg.model, accept_code_change=cfg.accept_code_change)
 
 
 def compare(*config_files: str | Path, **settings: object) -> dict:

@@ -48,8 +48,7 @@ def draw(results: Record, path: Path) -> None:
     for axes in figure.axes:
         axes.grid(alpha=0.3)
 
-    not_causal = {row["name"] for row in rows if not row.get("is_causal", True)}
-    labels = [short_name(name) + (" (not causal)" if name in not_causal else "") for name in names]
+    labels = list(map(short_name, names))
     if len(labels) > 1:
         labels[0] += " (baseline)"
     add_legend(figure, labels)

@@ -102,12 +102,6 @@ def explanations(entry: Record) -> Iterator[str]:
 def warnings(entry: Record) -> Iterator[str]:
     rows = entry["arms"] + entry["longer"]
     for row in rows:
-        if not row.get("is_causal", True):
-            yield (
-                f"the model of {row['name']} is not causal: changing later tokens moves earlier "
-                "logits. A model that sees what it is to predict has a meaningless loss, so it "
-                "gets no verdict. Check its attention mask, and whatever else mixes positions."
-            )
         if not row["bracketed"]:
             yield (
                 f"the best rate of {row['name']} is not bracketed by the sweep, so it may be "

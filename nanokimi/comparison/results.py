@@ -18,7 +18,7 @@ SHARED_FIELDS = ("arguments", "device", "metric")
 VALUE_FIELDS = ("final_eval_tokens", "kneser_ney", "unequal_settings")
 ARM_FIELDS = (
     *("name", "steps", "parameters", "loss", "losses", "best", "bracketed", "speedup"),
-    *("is_causal", "has_overfit"),
+    "has_overfit",
 )
 
 
@@ -41,12 +41,8 @@ def spectrum(row: Record) -> list[list[float]]:
 
 def faults(finals: list[Record]) -> Record:
     """What would mislead in an arm's runs on the fresh seeds. A sound arm has no such key."""
-    found = {}
-    if not all(run.get("is_causal", True) for run in finals):
-        found["is_causal"] = False
-    if any(has_overfit(run.get("curve", [])) for run in finals):
-        found["has_overfit"] = True
-    return found
+    overfit = any(has_overfit(run.get("curve", [])) for run in finals)
+    return {"has_overfit": True} if overfit else {}
 
 
 def kneser_ney(bits_per_byte: float, remark: str, rows: list[Record], metric: str) -> Record:

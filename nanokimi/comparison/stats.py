@@ -85,15 +85,10 @@ def paired(losses: list[float], baseline: list[float], rivals: int = 1) -> dict[
 
 
 def judged(rows: list[dict], n_tables: int = 1) -> list[dict]:
-    """Give each arm its verdict against the first. A model that sees the future gets none."""
+    """Give each arm its verdict against the first."""
     baseline, *rivals = rows
     for row in rivals:
-        if not row.get("is_causal", True):
-            row["verdict"] = "not causal"
-        elif not baseline.get("is_causal", True):
-            row["verdict"] = "the baseline is not causal"
-        else:
-            row |= paired(row["losses"], baseline["losses"], n_tables * len(rivals))
+        row |= paired(row["losses"], baseline["losses"], n_tables * len(rivals))
     return rows
 
 

@@ -1,5 +1,5 @@
 """Write a run in the formats of other programs."""
 
-from nanokimi.export.command import ExportSettings, export
+from nanokimi.export.command import ExportSettings, destination_for, export, write
 
-__all__ = ["ExportSettings", "export"]
+__all__ = ["ExportSettings", "destination_for", "export", "write"]

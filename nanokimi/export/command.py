@@ -28,16 +28,13 @@ class ExportSettings:
 
 
 def export(cfg: ExportSettings) -> None:
-    # 1. Refuse what can be refused before any weights are read.
-    destination = _choose_destination(os.fspath(cfg.to))
     run = checkpoint.find_run(cfg.out_dir)
-    _check_outside_checkpoints(destination.path, run)
+    destination = destination_for(os.fspath(cfg.to), run)  # refused before any weights are read
+    write(*checkpoint.load(run, cfg.checkpoint), destination)
 
-    # 2. Turn the model into DeepSeek-V3, and check that its logits are still the same.
-    saved, weights = checkpoint.load(run, cfg.checkpoint)
-    config, weights = as_deepseek(saved, weights)
 
-    # 3. Write it.
+def write(saved: checkpoint.Checkpoint, weights: Tensors, destination: Destination) -> None:
+    config, weights = as_deepseek(saved, weights)  # which checks that the logits are the same
     if destination.is_file:
         _write_gguf(destination, config, weights, saved.tokenizer)
     else:
@@ -50,7 +47,7 @@ def export(cfg: ExportSettings) -> None:
     print(f"exported {saved.path} to {destination.path}")
 
 
-def _choose_destination(to: str) -> Destination:
+def destination_for(to: str, run: Path) -> Destination:
     if not to.strip():
         raise UserError("name the folder or file to write, as in --to=my-model or --to=model.gguf")
     is_gguf = Path(to).name.lower().endswith(".gguf")
@@ -58,6 +55,7 @@ def _choose_destination(to: str) -> Destination:
         raise UserError("writing a GGUF file needs the gguf package: pip install gguf")
     destination = Destination(Path(os.path.realpath(os.path.expanduser(to))), is_file=is_gguf)
     destination.check()
+    _check_outside_checkpoints(destination.path, run)
     return destination
 
 

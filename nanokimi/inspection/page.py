@@ -20,6 +20,7 @@ from nanokimi.run import groups, updates
 from nanokimi.run.checkpoint import Checkpoint
 from nanokimi.run.metrics import read_metrics
 from nanokimi.util import files
+from nanokimi.util.outputs import is_our_page
 
 if TYPE_CHECKING:
     from data import Tokenizer
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 MOST_TOKENS = 256
 MOST_WEIGHTS = 1_500_000  # of attention, a byte each. With the figures, a page stays under 5 MB
 N_GUESSES = 5
-SIGNATURE = b'<meta name="generator" content="nanokimi">'
 FRAME = Markup(
     '<iframe sandbox="allow-scripts" title="nanokimi inspect" srcdoc="{}" '
     'style="width: 100%; height: 720px; border: 0"></iframe>'
@@ -46,15 +46,10 @@ class Page(str):
     def save(self, path: Path) -> None:
         if path.suffix.lower() not in (".html", ".htm"):
             raise UserError(f"to={path} must name an .html file")
-        if path.exists() and not is_ours(path):
+        if path.exists() and not is_our_page(path):
             raise UserError(f"{path} exists, and nanokimi did not write it: choose another --to")
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write_text(path, self)
-
-
-def is_ours(path: Path) -> bool:
-    with path.open("rb") as file:
-        return SIGNATURE in file.read(256)
 
 
 def render(

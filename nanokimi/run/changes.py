@@ -151,6 +151,31 @@ def change_message(saved: Checkpoint, name: str) -> str:
     return f"{message}. {use_old_copy(saved)}"
 
 
+def optimizer_message(saved: Checkpoint) -> str:
+    code = saved.run / saved.meta["code"]
+    name = Path(saved.settings["optimizer"]).stem.lower()
+    copies = [path for path in code.glob("config/optimizers/*.py") if path.stem.lower() == name]
+    copies += [code / "optimizer.py"] if name == "muon" else []
+    flag = f": to use that, add --optimizer={copies[0]}" if copies else f" in {code}"
+    return (
+        f"the optimizer's code has changed since {saved.path} was saved, and takes other steps. "
+        f"The run keeps a copy of its code{flag}"
+    )
+
+
+def lost_state_message(saved: Checkpoint, names: list[str]) -> str:
+    return (
+        f"the loop of {saved.run} kept {', '.join(names)} in its state, and today's does not. "
+        f"The run keeps a copy of its script in {saved.run / saved.meta['code']}"
+    )
+
+
+def stop(message: str, is_accepted: bool) -> None:
+    if not is_accepted:
+        raise UserError(f"{message}. To go on with today's code, add --accept_code_change")
+    note(message)
+
+
 def lost_settings_message(saved: Checkpoint, names: list[str]) -> str:
     listed = ", ".join(f"{name}={saved.settings.get(name)}" for name in names)
     copy = saved.run / saved.meta.get("code", "code")
@@ -158,8 +183,10 @@ def lost_settings_message(saved: Checkpoint, names: list[str]) -> str:
     return f"{saved.run} was trained with {listed}, which today's code has no setting for{where}"
 
 
-def load_run(out_dir: str | Path, which: str, name: str = "") -> tuple[Checkpoint, nn.Module]:
-    """A checkpoint and its model, on the CPU, after a warning if the model's code has changed."""
+def load_run(
+    out_dir: str | Path, which: str, name: str = "", accept_code_change: bool = False
+) -> tuple[Checkpoint, nn.Module]:
+    """A checkpoint and its model, on the CPU, unless the model's code has changed."""
     warm_up_vector_math()
     saved, weights = checkpoint.load(out_dir, which)
     if name:
@@ -171,5 +198,5 @@ def load_run(out_dir: str | Path, which: str, name: str = "") -> tuple[Checkpoin
     model = rebuild(name, saved.model_config, saved.settings["seed"])
     load_weights(saved, model, weights)
     if has_changed(saved, model):
-        note(change_message(saved, name))
+        stop(change_message(saved, name), accept_code_change)
     return saved, model.eval()

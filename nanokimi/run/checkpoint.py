@@ -154,18 +154,21 @@ def save(
     world: scale.Placement | None = None,
     examine: Callable[[Tensors], dict] | None = None,
     eval_weights: Tensors | None = None,
+    extra_tensors: Tensors | None = None,
 ) -> None:
     """Write a new checkpoint beside the old ones, then drop all but it and the best.
 
     `examine` gets the weights as they were written. It returns more for checkpoint.json, or
     raises to refuse them. `eval_weights` are saved in place of the model's own, which then go
-    with the optimizer's state, since only resuming needs them.
+    with the optimizer's state, since only resuming needs them. So do rank 0's `extra_tensors`.
     """
     world = world or scale.Placement()
     draft = folder.draft_folder(run)
 
     def write_own_files() -> tuple[dict[str, str], list[state.Packed]]:
         optimizer_tensors, packed = state.own_optimizer_state(model, optimizer, world)
+        if extra_tensors and world.rank == 0:
+            optimizer_tensors |= extra_tensors
         weights = state.own_weights(model, world)
         if eval_weights is not None:
             optimizer_tensors |= {state.TRAINING + name: value for name, value in weights.items()}

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from nanokimi.errors import UserError
 from nanokimi.plugins.models import seeded
 from nanokimi.run import probe
 from nanokimi.run.metrics import Metrics
@@ -29,7 +30,7 @@ OVERFIT_REMEDY = "more text, fewer steps, or more dropout and weight_decay"
 # ---- A model that is not causal ----
 
 
-def check_causal(model: nn.Module, vocab_size: int, block_size: int) -> bool:
+def check_causal(model: nn.Module, vocab_size: int, block_size: int) -> None:
     """The model is a copy on the CPU, which this spoils."""
     length = min(block_size, probe.MAX_TOKENS)
     try:
@@ -39,13 +40,12 @@ def check_causal(model: nn.Module, vocab_size: int, block_size: int) -> bool:
             mode = leaking_mode(model, vocab_size, length)
     except Exception as error:  # a model may need a larger batch, or gradients
         note(f"could not check that the model is causal: {error!r}")
-        return True
+        return
     if mode:
-        note(
+        raise UserError(
             f"the model is not causal: in {mode} mode, changing later tokens moves earlier logits, "
-            "so its loss means nothing. Check its masks, and whatever pools or shifts positions"
+            "so its loss would mean nothing. Check its masks, and what pools or shifts positions"
         )
-    return not mode
 
 
 @torch.no_grad()

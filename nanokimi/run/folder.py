@@ -17,6 +17,7 @@ from nanokimi.errors import UserError
 from nanokimi.run import code, groups, updates
 from nanokimi.util import files
 from nanokimi.util.outputs import is_a_run as is_a_run
+from nanokimi.util.outputs import is_our_page
 from nanokimi.util.publish import drafting, publish
 
 RECORDS = ("metrics.jsonl", updates.FILE, groups.FILE)
@@ -193,6 +194,8 @@ def finish_replacing(run: Path) -> None:
             code.delete(copy)
         for name in ("loss.png", updates.FILE):
             (run / name).unlink(missing_ok=True)
+        if is_our_page(run / "inspect.html"):
+            (run / "inspect.html").unlink()
         delete_events(run)
         publish([ready / "config.json"], run)
     records = [ready / name for name in RECORDS if (ready / name).exists()]

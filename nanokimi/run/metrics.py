@@ -16,7 +16,7 @@ Metrics = dict  # one line: numbers, and lists of them, by name
 
 RUNS_OWN = {
     "step", "tokens", "train_seconds", "loss", "lr", "grad_norm", "val_loss", "val_bpb",
-    "baseline_bpb", "is_causal", "optimizer_bytes",
+    "baseline_bpb", "optimizer_bytes",
 }  # fmt: skip
 
 

@@ -131,12 +131,13 @@ def refuse_changes(cfg: Config, saved: dict, names: set[str], action: str) -> No
     now = as_json(cfg.values)
     names = names | models.fixed_settings(cfg.model)
     changed = [name for name in now if name in names and now[name] != saved.get(name, now[name])]
-    if "optimizer" in changed and same_file_name(now["optimizer"], saved["optimizer"]):
+    if "optimizer" in changed and is_same_plugin(now["optimizer"], saved["optimizer"]):
         changed.remove("optimizer")  # the plug-in has moved, or this is the run's copy of it
     if changed:
         listed = ", ".join(f"{name}={now[name]} (it has {saved[name]})" for name in changed)
         raise UserError(f"cannot {action} with {listed}")
 
 
-def same_file_name(first: str, second: str) -> bool:
-    return first.endswith(".py") and Path(first).name == Path(second).name
+def is_same_plugin(file: str, saved: str) -> bool:
+    stem = "optimizer" if saved.lower() == "muon" else Path(saved).stem.lower()
+    return file.endswith(".py") and Path(file).stem.lower() == stem

@@ -16,7 +16,6 @@ import torch
 import torch.nn.functional as F
 from filelock import Timeout
 from torch import nn
-from torch.optim import Optimizer
 
 from nanokimi import scale
 from nanokimi.device import explaining_failures, synchronize
@@ -28,9 +27,11 @@ from nanokimi.run import (
     checkpoint,
     code,
     diagnosis,
+    extras,
     folder,
     groups,
     metrics,
+    optimizer_probe,
     probe,
     report,
     resume,
@@ -73,7 +74,6 @@ class Run:
         self.cfg = cfg
         self.world = world
         self.verbose = world.rank == 0 and not cfg.quiet
-        self.tokens_per_step = cfg.tokens_per_step
         self.script = Path(script).resolve()
         self.sources = code.read_sources(cfg, self.script)  # now, before they can be edited
 
@@ -86,7 +86,9 @@ class Run:
         self.step = 0
         self.stop_asked = False
         self.is_saved_at_end = False
-        self.state: dict = {  # saved with the weights
+        self.has_restored_extras = False
+        self.has_new_model_code = False
+        self.standing: dict = {  # saved with the weights
             "tokens": 0,
             "train_seconds": 0.0,
             "first_loss": None,
@@ -124,15 +126,17 @@ class Run:
     @contextmanager
     def open(
         self,
-        model: nn.Module,
-        optimizer: Optimizer,
+        state: dict,
+        product: nn.Module,
         data: "Dataset",
         validate: Callable[[int], Metrics],
     ) -> Iterator[None]:
-        """`validate` scores the model on at most so many tokens."""
+        """`product` is the model, or a copy in `state`. `validate` scores it on so many tokens."""
         self.validate = validate
-        self.model = model
-        self.optimizer = optimizer
+        self.state = state
+        self.product = product
+        self.model = model = state["model"]
+        self.optimizer = optimizer = state["optimizer"]
         self.data = data
         self.modes = Modes(model, optimizer, self.world)
         world = self.world
@@ -140,12 +144,16 @@ class Run:
             stack.enter_context(explaining_failures(world.device, checks.SHRINK))
             world.agree({"their text": data.fingerprint})
             world.first(self.check_repeatable)
+            world.first(self.check_causal)
+            self.optimizer_probe = world.first(lambda: optimizer_probe.movements(self.cfg.values))
             if self.source:
-                world.first(self.check_source)
+                self.has_new_model_code = world.first(self.check_source)
                 world.each(self.restore)
             if not self.continues:
                 self.modes.train()
             world.publish(model.parameters())
+            if self.source and product is not model and not self.has_restored_extras:
+                product.load_state_dict(model.state_dict())
             if 0 < self.step == self.cfg.max_iters:  # only the final evaluation is left
                 self.modes.eval()
 
@@ -161,7 +169,7 @@ class Run:
                 origin = f", from {self.source.path}" if self.source else ""
                 report.print_header(self.cfg, f"{self.dir}{origin}", world, data, self.groups)
                 checks.note_idle_settings(self.cfg, model, world.size)
-            self.is_causal = world.first(self.diagnose)
+            world.first(lambda: diagnosis.check_validation(data))
             progress = report.Progress(self.step, self.cfg.max_iters, self.verbose)
             self.progress = stack.enter_context(progress)
             self.watch = Watch(self.dir, self.cfg.tensorboard)
@@ -196,34 +204,39 @@ class Run:
         if self.cfg.model not in models.shipped():
             changes.check_repeatable(self.cfg.model, models.config_values(self.model))
 
-    def diagnose(self) -> bool:
-        """Warn of what would make the losses mislead. Returns whether the model is causal."""
-        diagnosis.check_validation(self.data)
+    def check_causal(self) -> None:
         model = self.cpu_copy(models.config_values(self.model))
-        return diagnosis.check_causal(model, self.data.tokenizer.vocab_size, self.cfg.block_size)
+        diagnosis.check_causal(model, self.data.tokenizer.vocab_size, self.cfg.block_size)
 
-    def check_source(self) -> None:
-        """The model's code must be that which the earlier run knew."""
+    def check_source(self) -> bool:
+        """The code must be that which the earlier run knew. True if the model's is not."""
         assert self.source
+        source = self.source
         cfg = self.cfg
-        if not self.source.probe:
-            return
+        if self.continues:
+            lost = [name for name, _ in source.meta.get("state", []) if name not in self.state]
+            if lost:
+                changes.stop(changes.lost_state_message(source, lost), cfg.accept_code_change)
+            if optimizer_probe.has_changed(
+                source.meta.get("optimizer_probe"), self.optimizer_probe
+            ):
+                changes.stop(changes.optimizer_message(source), cfg.accept_code_change)
+        if not source.probe:
+            return False
+
         # The settings may have changed on purpose, so the probe gets the saved ones.
-        model = self.cpu_copy(self.source.model_config)
-        weights = self.source.weights()
+        model = self.cpu_copy(source.model_config)
+        weights = source.weights()
         fits = changes.shapes_of(weights) == changes.shapes_of(model.state_dict())
-        if not fits and not self.continues:
-            return  # restore() will list what does not fit
-        changes.load_weights(self.source, model, weights)
-        if not changes.has_changed(self.source, model):
-            return
-        if not self.continues and self.source.settings.get("model", "k2") != cfg.model:
-            note(f"with these weights, model={cfg.model} gives other logits than {self.source.run}")
-            return
-        message = changes.change_message(self.source, cfg.model)
-        if self.continues and not cfg.accept_code_change:
-            raise UserError(f"{message}. To resume with today's code, add --accept_code_change")
-        note(message)
+        if fits or self.continues:
+            changes.load_weights(source, model, weights)
+            if not changes.has_changed(source, model):
+                return False
+        if self.continues or source.settings.get("model", "k2") == cfg.model:
+            changes.stop(changes.change_message(source, cfg.model), cfg.accept_code_change)
+        elif fits:  # or else restore() lists what does not fit
+            note(f"with these weights, model={cfg.model} gives other logits than {source.run}")
+        return True
 
     def cpu_copy(self, model_config: dict) -> nn.Module:
         """A plain model on the CPU to try saved weights in, whatever was done to the real one."""
@@ -251,14 +264,21 @@ class Run:
         self.modes.train()  # the mode in which its state was saved
         saved_state.restore_optimizer(moments, packed, self.model, self.optimizer, world)
         saved_state.restore_training_weights(moments, self.model, world)
+        items = source.meta.get("state", [])
+        extras.restore(self.state, items, moments, world.device)
+        self.has_restored_extras = {name for name, _ in items} >= set(extras.names_in(self.state))
         if source.meta["scaler"]:
             world.scaler.load_state_dict(source.meta["scaler"])
         self.step = source.step
         self.is_saved_at_end = self.step == self.cfg.max_iters
-        self.state = {key: source.meta.get(key, empty) for key, empty in self.state.items()}
-        is_from_the_end = self.state["best"]["step"] == source.settings["max_iters"]
+        self.standing = {key: source.meta.get(key, empty) for key, empty in self.standing.items()}
+        is_from_the_end = self.standing["best"]["step"] == source.settings["max_iters"]
         scored_on = source.settings["final_eval_tokens" if is_from_the_end else "eval_tokens"]
-        self.state["best"] = {"tokens": scored_on} | self.state["best"]  # older runs kept none
+        self.standing["best"] = {"tokens": scored_on} | self.standing[
+            "best"
+        ]  # older runs kept none
+        if self.has_new_model_code:  # the earlier weights were judged as another model
+            self.standing["best"] = {"step": None, "val_loss": None}
 
     def claim_folder(self, stack: ExitStack) -> tuple[Path, Path]:
         self.dir = self.dir if self.is_named else folder.make_new()
@@ -307,15 +327,15 @@ class Run:
     @contextmanager
     def clock_stopped(self) -> Iterator[None]:
         synchronize(self.world.device)
-        self.state["train_seconds"] += time.perf_counter() - self.started
+        self.standing["train_seconds"] += time.perf_counter() - self.started
         yield
         self.started = time.perf_counter()
 
-    def record(self, step: int, values: Metrics) -> None:
+    def record(self, step: int, n_tokens: int, values: Metrics) -> None:
         """Log and save when due. Stop if training has diverged, or if the user has asked."""
         cfg = self.cfg
         self.step = step
-        self.state["tokens"] += self.tokens_per_step
+        self.standing["tokens"] += n_tokens
         self.progress.update()
         if step == 1:  # state that no checkpoint can hold is refused now, and not at the first save
             self.world.each(self.check_savable)
@@ -330,7 +350,7 @@ class Run:
         if must_log or must_save:
             with self.clock_stopped():
                 line = self.read(values)
-                self.state["last_line"] = line
+                self.standing["last_line"] = line
                 is_best = self.update_best(line, cfg.eval_tokens)
                 if must_log and not is_last:
                     self.log(line)
@@ -346,15 +366,16 @@ class Run:
 
     def check_savable(self) -> None:
         saved_state.own_optimizer_state(self.model, self.optimizer, self.world)
+        extras.packed(self.state)
 
     def read(self, values: Metrics) -> Metrics:
         """Bring the values to the host, and stop if they show that training has blown up."""
-        line = {"step": self.step, "tokens": self.state["tokens"]}
-        line["train_seconds"] = self.state["train_seconds"]
+        line = {"step": self.step, "tokens": self.standing["tokens"]}
+        line["train_seconds"] = self.standing["train_seconds"]
         for name, value in metrics.as_python(values).items():
             line.setdefault(name, value)  # those three are never replaced
-        if self.state["first_loss"] is None:
-            self.state["first_loss"] = line.get("loss")
+        if self.standing["first_loss"] is None:
+            self.standing["first_loss"] = line.get("loss")
         limits = {"loss": DIVERGED_LOSS * self.starting_loss(), "val_loss": math.inf}
         for name, limit in limits.items():
             if not line.get(name, 0) < limit:
@@ -362,25 +383,25 @@ class Run:
         return metrics.finite(line)
 
     def starting_loss(self) -> float:
-        return max(1, math.log(self.data.tokenizer.vocab_size), self.state["first_loss"] or 0)
+        return max(1, math.log(self.data.tokenizer.vocab_size), self.standing["first_loss"] or 0)
 
     def update_best(self, line: Metrics, max_tokens: int) -> bool:
         """`line` may hold an evaluation of max_tokens. The first one fixes the tokens for all."""
         if "val_loss" not in line:
             return False
-        best = self.state["best"]
+        best = self.standing["best"]
         is_first = best["step"] is None
         tokens = max_tokens if is_first else best["tokens"]
         is_comparable = self.n_scored(tokens) == self.n_scored(max_tokens)
         val_loss = line["val_loss"] if is_comparable else self.score(tokens)
         is_best = is_first or val_loss < best["val_loss"]
         if is_best:
-            self.state["best"] = {"step": self.step, "val_loss": val_loss, "tokens": tokens}
+            self.standing["best"] = {"step": self.step, "val_loss": val_loss, "tokens": tokens}
         return is_best
 
     def judge_latest(self) -> None:
         """A run may end at a save between evaluations. If it goes on, this one is forgotten."""
-        best = self.state["best"]
+        best = self.standing["best"]
         if best["step"] is not None and self.score(best["tokens"]) < best["val_loss"]:
             self.world.first(lambda: checkpoint.amend(self.dir, beats_best=True))
 
@@ -410,9 +431,10 @@ class Run:
         if world.any(not all(weights.isfinite().all() for weights in held)):
             raise self.diverged("the weights are not finite")
         world.first(lambda: files.flush(self.files / "metrics.jsonl"))
+        extra_tensors, extra_items = extras.packed(self.state)
         meta = dict(
             step=self.step,
-            **self.state,
+            **self.standing,
             settings=self.settings,
             model=models.config_values(self.model),
             literals=checkpoint.literals(self.cfg.values),
@@ -424,10 +446,19 @@ class Run:
             n_documents=self.data.text.n_documents if self.data.text else 0,
             is_list=self.data.is_list,
             has_line_ends=self.data.text.has_line_ends if self.data.text else True,
+            state=extra_items,
+            optimizer_probe=self.optimizer_probe,
             scaler=world.scaler.state_dict(),
         )
         checkpoint.save(
-            self.files, meta, self.model, self.optimizer, world, self.examine, self.eval_weights()
+            self.files,
+            meta,
+            self.model,
+            self.optimizer,
+            world,
+            self.examine,
+            self.eval_weights(),
+            extra_tensors,
         )
         has_trained = self.step > 0 or self.cfg.max_iters == 0
         if self.files != self.dir and has_trained:
@@ -436,6 +467,12 @@ class Run:
 
     def eval_weights(self) -> Tensors | None:
         """This rank's part of them, if they are not the weights that are being trained."""
+        if self.product is not self.model:
+            weights = self.product.state_dict() if self.world.rank == 0 else {}
+            return {
+                name: on_host(x.float() if x.is_floating_point() else x)
+                for name, x in weights.items()
+            }
         if not self.modes.parts or self.step == 0:
             return None
         with self.modes.eval_weights():
@@ -467,22 +504,20 @@ class Run:
         else:
             bytes_held = max(world.each(lambda: report.state_bytes(self.optimizer)))
             ending = {"baseline_bpb": baseline.bits_per_byte, "optimizer_bytes": bytes_held}
-            if not self.is_causal:
-                ending["is_causal"] = False
-            line = self.read(self.state["last_line"] | evaluation | ending)
+            line = self.read(self.standing["last_line"] | evaluation | ending)
             self.update_best(line, self.cfg.final_eval_tokens)
             if self.step == 0 and not self.continues:  # no step has saved
                 self.save()
             world.first(
-                lambda: checkpoint.amend(self.dir, best=self.state["best"], beats_best=False)
+                lambda: checkpoint.amend(self.dir, best=self.standing["best"], beats_best=False)
             )
             self.log(line)
         self.progress.close()
         if world.rank == 0:
             self.watch.finish()
         if self.verbose:
-            report.print_summary(self.dir, line, self.state["best"], baseline)
-            diagnosis.check_overfit(line, self.state["best"]["step"])
+            report.print_summary(self.dir, line, self.standing["best"], baseline)
+            diagnosis.check_overfit(line, self.standing["best"]["step"])
         return line
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:

@@ -43,7 +43,7 @@ def pack(value: object, key: str, tensors: Tensors) -> object:
         return value.item()
     if not isinstance(value, Plain):
         raise UserError(
-            f"cannot save the optimizer's {key}, a {type(value).__name__}: "
+            f"cannot save {key} of the optimizer or the loop, a {type(value).__name__}: "
             "keep tensors, numbers and text only"
         )
     return value

@@ -157,7 +157,7 @@ def note_idle_settings(cfg: Config, model: nn.Module, n_ranks: int) -> None:
         reasons["one process"] = ["zero_stage"]
     if cfg.init_from == "resume":
         reasons = {"init_from=resume": ["overwrite"]}  # the first start has named the others
-    else:
+    elif cfg.init_from == "scratch":
         reasons["a new run"] = ["accept_code_change"]
 
     changed = {name for name, setting in cfg.schema.items() if cfg.values[name] != setting.default}

@@ -11,6 +11,7 @@ SIGNATURES = {
     "comparison": ("results.json", {"arguments", "arms", "metric"}),
     "export": ("config.json", {"architectures", "model_type", "num_nextn_predict_layers"}),
 }
+PAGE_SIGNATURE = b'<meta name="generator" content="nanokimi">'
 MAX_SIGNATURE_BYTES = 1 << 24  # a larger file of one of those names is someone's data
 
 
@@ -25,6 +26,12 @@ def has_signature(folder: Path, kind: str) -> bool:
 
 def is_a_run(folder: Path) -> bool:
     return has_signature(folder, "run")
+
+
+def is_our_page(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return PAGE_SIGNATURE in file.read(256)
+    return False
 
 
 def has_keys(path: Path, keys: set[str]) -> bool:

@@ -1,0 +1,135 @@
+"""Edits to the loop and the optimizer, through a resume. What a run reports is what it did."""
+
+import re
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, TINY, edited_model, edited_optimizer, weights_of
+from safetensors.torch import load_file
+from test_tour import block, section
+
+import nanokimi
+from nanokimi import loader
+from nanokimi.errors import Interrupted, UserError
+from nanokimi.run import Run
+from nanokimi.run.metrics import read_metrics
+from train import train
+
+
+def edited_train(folder, *edits):
+    (folder / "script").mkdir()
+    return loader.load(Path(edited_model(folder / "script", *edits, original="train.py"))).train
+
+
+def as_documented(heading, folder):
+    diff = block(section("modifying.md", heading), "diff")
+    edits = []
+    for old, new in re.findall(r"^-(.*\n)((?:\+.*\n)+)", diff, re.MULTILINE):
+        edits += [old, re.sub(r"(?m)^\+", "", new)]
+    return edited_train(folder, *edits)
+
+
+def assert_resumes_exactly(train, tiny, monkeypatch):
+    whole = train(tiny("whole"))
+    record = Run.record
+
+    def stop_at_3(run, step, *rest):
+        if step == 3:
+            signal.raise_signal(signal.SIGINT)
+        record(run, step, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Run, "record", stop_at_3)
+        train(tiny("parted"))
+    parted = train(tiny("parted", init_from="resume"))
+    assert parted | {"train_seconds": 0} == whole | {"train_seconds": 0}
+    expected = weights_of(tiny("whole").out_dir)
+    torch.testing.assert_close(weights_of(tiny("parted").out_dir), expected, rtol=0, atol=0)
+    return whole
+
+
+def test_an_average_of_the_weights_is_what_the_user_gets(tiny, tmp_path, monkeypatch):
+    averaging = as_documented("An average of the weights", tmp_path)
+    assert_resumes_exactly(averaging, tiny, monkeypatch)
+
+    heads = []
+    record = Run.record
+
+    def watched(run, *rest):
+        heads.append(run.model.head.weight.detach().clone())
+        record(run, *rest)
+
+    monkeypatch.setattr(Run, "record", watched)
+    train(tiny("plain"))
+    expected = heads[0]
+    for head in heads[1:]:
+        expected = 0.9 * expected + 0.1 * head
+    torch.testing.assert_close(nanokimi.load(tmp_path / "whole").model.head.weight, expected)
+
+    averaging(tiny("tuned", init_from=tmp_path / "plain"))
+    began_with = read_metrics(tmp_path / "tuned")[0]["val_loss"]
+    assert began_with == read_metrics(tmp_path / "plain")[-1]["val_loss"]
+    with pytest.raises(UserError, match="kept average in its state.*--accept_code_change"):
+        train(tiny("whole", init_from="resume", max_iters=7))
+
+
+def test_a_batch_ramp_counts_the_tokens_that_it_trained_on(tiny, tmp_path, monkeypatch):
+    last = assert_resumes_exactly(as_documented("A batch ramp", tmp_path), tiny, monkeypatch)
+    assert last["tokens"] == (2 * 1 + 4 * 4) * 16
+
+
+def test_a_tensor_a_list_and_a_number_are_restored(tiny, tmp_path, monkeypatch):
+    added = (
+        "    total, seen = torch.zeros(()), []\n    state |= dict(total=total, seen=seen, n=0)\n"
+    )
+    counted = "total += batch_loss; seen.append(step); state['n'] += 1\n            "
+    counting = edited_train(
+        tmp_path,
+        *("    product = model", added + "    product = model"),
+        *("metrics = {", counted + "metrics = {'total': total, 'seen': seen, 'n': state['n'],"),
+    )
+    last = assert_resumes_exactly(counting, tiny, monkeypatch)
+    assert (last["seen"], last["n"]) == ([1, 2, 3, 4, 5, 6], 6) and last["total"] > 6 * last["loss"]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [("alpha=-lr * scale", "alpha=-lr * scale * 1.1"), ("rates = [-lr /", "rates = [-2 * lr /")],
+)
+def test_resuming_after_an_edit_to_the_optimizers_steps_stops(tiny, tmp_path, edit):
+    mine = edited_optimizer(tmp_path)
+    train(tiny(optimizer=mine))
+    edited_optimizer(tmp_path, "import math", "import math  # only a comment")
+    train(tiny(optimizer=mine, init_from="resume", max_iters=7, learning_rate=0.1))
+
+    edited_optimizer(tmp_path, *edit)
+    with pytest.raises(UserError, match="optimizer's code has changed.*--accept_code") as caught:
+        train(tiny(optimizer=mine, init_from="resume", max_iters=8))
+    copy = re.search(r"--optimizer=(\S+\.py)", str(caught.value))[1]
+    assert train(tiny(optimizer=copy, init_from="resume", max_iters=8))["step"] == 8
+    accepting = tiny(optimizer=mine, init_from="resume", max_iters=9, accept_code_change=True)
+    assert train(accepting)["step"] == 9
+
+
+def test_a_run_of_muon_resumes_with_its_own_copy_of_optimizer_py(tiny, tmp_path):
+    train(tiny())
+    copy = tmp_path / "run" / "code" / "optimizer.py"
+    assert copy.read_bytes() == (ROOT / "optimizer.py").read_bytes()
+    assert train(tiny(optimizer=copy, init_from="resume", max_iters=7))["step"] == 7
+
+
+def test_overwriting_leaves_no_old_page_and_a_loaded_model_exports_itself(text, tmp_path):
+    values = TINY | dict(dataset=text, out_dir=tmp_path / "run", overwrite=True)
+    first = nanokimi.fit(**values)
+    first.inspect(to=first.folder / "inspect.html")
+    nanokimi.fit(**values, seed=1)
+    assert not (first.folder / "inspect.html").exists()
+    first.export(tmp_path / "exported")
+    written = load_file(tmp_path / "exported" / "model.safetensors")["model.embed_tokens.weight"]
+    assert torch.equal(written, first.model.embed.weight)
+
+    (first.folder / "inspect.html").write_text("the user's own")
+    nanokimi.fit(**values)
+    assert (first.folder / "inspect.html").exists()
