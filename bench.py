@@ -34,11 +34,11 @@ from nanokimi.device import (
     total_memory,
 )
 from nanokimi.errors import UserError, plain_errors
+from nanokimi.notes import note
 from nanokimi.plugins import models, optimizers
 from nanokimi.run.metrics import read_metrics
 from nanokimi.settings import Config, checks
 from nanokimi.settings.training import configure
-from nanokimi.util.notes import note
 from optimizer import Muon, newton_schulz
 from train import Settings, train
 

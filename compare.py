@@ -21,8 +21,7 @@ from pathlib import Path
 from statistics import mean, median, stdev
 
 from data import Dataset, DataSettings, dataset_for
-from nanokimi import scale, settings
-from nanokimi.commands import start
+from nanokimi import scale, settings, start
 from nanokimi.comparison import across, command, forecast, report, results, stats
 from nanokimi.comparison.across import Case
 from nanokimi.comparison.arms import Arm, Record, SettingsDict, candidates, changed
@@ -35,11 +34,11 @@ from nanokimi.comparison.text import format_settings, print_wrapped
 from nanokimi.comparison.trials import Trials, as_trial, data_settings, devices, working
 from nanokimi.device import keep_freed_memory
 from nanokimi.errors import UserError, plain_errors
+from nanokimi.notes import note
+from nanokimi.once import one_command
 from nanokimi.plugins import models, optimizers
 from nanokimi.run import diagnosis
 from nanokimi.settings import Config, checks
-from nanokimi.util.notes import note
-from nanokimi.util.once import one_command
 from train import Settings, train
 
 Datasets = dict[tuple, Dataset]  # by the settings that decide the tokens

@@ -4,7 +4,7 @@ python prepare.py --dataset=corpus/ --tokenizer=bpe --vocab_size=8192
 """
 
 from data import DataSettings, dataset_for
-from nanokimi.commands import start
+from nanokimi import start
 from nanokimi.errors import plain_errors
 from train import Settings
 

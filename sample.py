@@ -22,12 +22,12 @@ from data import Dataset, Tokenizer
 from nanokimi import settings
 from nanokimi.device import pick_device
 from nanokimi.errors import UserError, plain_errors
+from nanokimi.notes import note
 from nanokimi.plugins import models
 from nanokimi.run.changes import load_run
 from nanokimi.run.diagnosis import check_sample
 from nanokimi.run.sampling import cache_works, has_own_generate, heal, interact, read_prompt
 from nanokimi.settings.checks import check_ranges
-from nanokimi.util.notes import note
 
 N_SHOWN = 10  # short documents, after training
 

@@ -18,8 +18,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from data import Dataset, DataSettings, dataset_for, train_batch, val_windows
-from nanokimi import loader, scale
-from nanokimi.commands import start
+from nanokimi import loader, scale, start
 from nanokimi.plugins import models, optimizers
 from nanokimi.run import Config, Run, model_metrics
 from sample import closing_sample

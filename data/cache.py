@@ -15,8 +15,8 @@ import certifi
 from filelock import FileLock
 
 from nanokimi.errors import UserError
-from nanokimi.util.files import cache_folder, file_hash, json_hash
-from nanokimi.util.notes import note
+from nanokimi.files import cache_folder, file_hash, json_hash
+from nanokimi.notes import note
 
 # The folders in it. Only earlier releases wrote to "tokens".
 CACHE_KINDS = ("documents", "tokenizers", "ids", "tokens", "downloads", "baselines")

@@ -14,8 +14,8 @@ import numpy as np
 from tqdm import tqdm
 
 from nanokimi.errors import UserError
-from nanokimi.util.files import blocks, cache_folder, file_hash, progress, read_json
-from nanokimi.util.notes import note
+from nanokimi.files import blocks, cache_folder, file_hash, progress, read_json
+from nanokimi.notes import note
 
 from . import nanogpt
 from .baseline import Baseline, kneser_ney_baseline

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
 
+from nanokimi.decoding import Binary
 from nanokimi.errors import UserError
-from nanokimi.util.files import file_hash, progress
-from nanokimi.util.text import Binary
+from nanokimi.files import file_hash, progress
 
 from .folders import find_files
 from .formats import open_texts, suffix_of

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nanokimi.errors import UserError
-from nanokimi.util.notes import note
-from nanokimi.util.outputs import SIGNATURES, has_signature
+from nanokimi.notes import note
+from nanokimi.outputs import SIGNATURES, has_signature
 
 from .cache import CACHE_KINDS, cache_folder, download
 

@@ -10,8 +10,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO, TextIO
 
+from nanokimi.decoding import Binary, decoded, detect_encoding
 from nanokimi.errors import UserError
-from nanokimi.util.text import Binary, decoded, detect_encoding
 
 from . import tables
 from .lists import is_sorted

@@ -8,7 +8,7 @@ from typing import NoReturn
 import numpy as np
 
 from nanokimi.errors import UserError
-from nanokimi.util.files import blocks
+from nanokimi.files import blocks
 
 from .folders import BUILT_IN
 from .formats import refuse_lfs_pointer

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanokimi.errors import UserError
-from nanokimi.util.files import read_json, write_json
-from nanokimi.util.notes import note
+from nanokimi.files import read_json, write_json
+from nanokimi.notes import note
 
 from .cache import Spool, cached
 from .documents import Chunk, Corpus

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from nanokimi.util import plots
+from nanokimi import plots
 
 IMAGES = str(Path(__file__).resolve().with_name("images"))
 

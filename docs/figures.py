@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from data import load_dataset
 from data.batches import train_batch
 from docs.drawing import IMAGES, panels
-from nanokimi import settings
+from nanokimi import plots, settings
 from nanokimi.backend import why_no_kernel
 from nanokimi.errors import plain_errors
 from nanokimi.inspection.figures import draw_load, draw_logits
@@ -29,7 +29,6 @@ from nanokimi.plugins import models, optimizers
 from nanokimi.run.metrics import read_metrics
 from nanokimi.settings import Config
 from nanokimi.settings.training import configure
-from nanokimi.util import plots
 from optimizer import newton_schulz
 from train import Settings, train
 

@@ -26,11 +26,10 @@ from data import load_dataset
 from data.batches import train_batch
 from docs.drawing import IMAGES, panels
 from model import Kimi, ModelConfig, rope_turns
-from nanokimi import settings
+from nanokimi import plots, settings
 from nanokimi.device import keep_freed_memory
 from nanokimi.errors import plain_errors
 from nanokimi.settings import checks
-from nanokimi.util import plots
 from optimizer import create_optimizer, newton_schulz
 
 CONFIG = k3.ModelConfig(vocab_size=257, n_layer=4, n_head=4, n_experts=8, attn_res_layers=1)

@@ -21,10 +21,9 @@ from torch import Tensor, nn
 from config.models.k3 import DeltaAttention, GatedAttention, ModelConfig
 from docs.drawing import IMAGES, panels
 from model import rope_turns
-from nanokimi import settings
+from nanokimi import plots, settings
 from nanokimi.errors import UserError, plain_errors
 from nanokimi.settings import checks
-from nanokimi.util import plots
 from optimizer import create_optimizer
 
 SYMBOLS = 128  # keys, and as many values

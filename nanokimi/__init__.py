@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from model import Kimi, ModelConfig
-    from nanokimi.commands.library import compare, fit, load
+    from nanokimi.api import compare, fit, load
     from nanokimi.scale.masters import MasterWeights
     from nanokimi.scale.muon import shard_muon
     from optimizer import Muon, create_optimizer, newton_schulz, split_parameters
@@ -15,7 +15,7 @@ __all__ = [
     "split_parameters", "MasterWeights", "shard_muon",
 ]  # fmt: skip
 _MODULES = {
-    **dict.fromkeys(["fit", "load", "compare"], "commands.library"),
+    **dict.fromkeys(["fit", "load", "compare"], "api"),
     "MasterWeights": "scale.masters",
     "shard_muon": "scale.muon",
 }

@@ -8,13 +8,13 @@ from nanokimi.loader import ROOT
 MODULES = {
     "train": "train",
     "sample": "sample",
-    "evaluate": "nanokimi.commands.evaluate",
-    "plot": "nanokimi.commands.plot",
-    "inspect": "nanokimi.commands.inspect_run",
+    "evaluate": "nanokimi.evaluate",
+    "plot": "nanokimi.plot",
+    "inspect": "nanokimi.inspection",
     "prepare": "prepare",
     "compare": "compare",
     "bench": "bench",
-    "check": "nanokimi.commands.check",
+    "check": "nanokimi.check",
     "export": "nanokimi.export",
 }
 

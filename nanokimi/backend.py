@@ -14,7 +14,7 @@ from torch.torch_version import TorchVersion
 
 from nanokimi.device import relative_error
 from nanokimi.errors import UserError
-from nanokimi.util.notes import note
+from nanokimi.notes import note
 
 Triples = list[tuple[float, float, float]]  # (a, b, c) for each step
 Iterate = Callable[[Tensor, Triples, float, torch.dtype], Tensor]  # such as optimizer.iterate

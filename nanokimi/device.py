@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from nanokimi.errors import UserError
-from nanokimi.util.notes import note
+from nanokimi.notes import note
 
 GET_CUDA = "this torch is CPU-only; https://pytorch.org/get-started has the CUDA build's command"
 M_TRIM_THRESHOLD = -1  # the numbers of two options of glibc's malloc

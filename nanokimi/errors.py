@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from nanokimi.util.once import one_command
+from nanokimi.once import one_command
 
 
 class UserError(Exception):

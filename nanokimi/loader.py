@@ -17,10 +17,10 @@ from pathlib import Path
 from threading import RLock
 from types import ModuleType
 
+from nanokimi.decoding import text_of_bytes
 from nanokimi.errors import UserError
-from nanokimi.util.once import once_per_command
-from nanokimi.util.once import one_command as one_command
-from nanokimi.util.text import text_of_bytes
+from nanokimi.once import once_per_command
+from nanokimi.once import one_command as one_command
 
 PACKAGE = Path(__file__).resolve().parent
 ROOT = PACKAGE / "_repo" if (PACKAGE / "_repo").is_dir() else PACKAGE.parent  # installed, or not

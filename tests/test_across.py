@@ -15,13 +15,13 @@ from markdown_it import MarkdownIt
 from test_compare import contents, kept, run  # noqa: F401
 
 import compare
+from nanokimi import plots
 from nanokimi.comparison import figure, report, stats, trials
 from nanokimi.errors import Diverged, UserError
 from nanokimi.run import timing
 from nanokimi.settings import sizes
 from nanokimi.settings.checks import with_widths
 from nanokimi.settings.sizes import SIZES
-from nanokimi.util import plots
 
 QUICK = ("--max_iters=96", "--warmup_iters=8", "--trials=3", "--seeds=2")
 STEP_SECONDS = 2

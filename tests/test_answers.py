@@ -243,7 +243,7 @@ def test_healing_draws_each_spelling_with_the_models_own_probability():
 @pytest.fixture
 def chosen(tmp_path):
     """chosen(kilobytes, *configs, **flags): the settings of a run on so much text."""
-    from nanokimi.commands import start
+    from nanokimi import start
     from train import Settings
 
     def load(kilobytes, *configs, **flags):
@@ -301,7 +301,7 @@ def test_a_run_says_what_it_chose_and_later_runs_keep_it(text, tmp_path, capsys)
 
 
 def test_minutes_on_a_small_text_ends_early_and_says_so(text, tmp_path, capsys, monkeypatch):
-    from nanokimi.commands import minutes, start
+    from nanokimi import minutes, start
     from train import Settings
 
     monkeypatch.setattr(minutes, "MOST_TIMED_SECONDS", 0)

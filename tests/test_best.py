@@ -17,9 +17,10 @@ import nanokimi
 import sample
 import train as script
 from data import kneser_ney, load_dataset
-from nanokimi.commands import evaluate, inspect_run
+from nanokimi import evaluate
 from nanokimi.errors import Diverged, Interrupted
 from nanokimi.export.command import ExportSettings, export
+from nanokimi.inspection import __main__ as inspect_run
 from nanokimi.run import Run
 
 

@@ -9,8 +9,7 @@ from torch.torch_version import TorchVersion
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from config.models import k3
-from nanokimi import device
-from nanokimi.commands import check
+from nanokimi import check, device
 from nanokimi.errors import UserError
 
 

@@ -20,6 +20,7 @@ from markdown_it import MarkdownIt
 import compare
 import train
 from data import Dataset, dataset_for
+from nanokimi import files, plots
 from nanokimi.comparison import code, figure, folder, trials
 from nanokimi.comparison import report as compare_report
 from nanokimi.errors import Diverged, UserError
@@ -27,7 +28,6 @@ from nanokimi.loader import load
 from nanokimi.plugins import models
 from nanokimi.run import checkpoint, report
 from nanokimi.run.metrics import read_metrics
-from nanokimi.util import files, plots
 
 PLUGIN = """import torch
 def create(params, lr, weight_decay, gain=0):

@@ -6,9 +6,9 @@ import pytest
 from conftest import ROOT, configured
 
 import nanokimi
-from nanokimi.commands.evaluate import EvaluateSettings
-from nanokimi.commands.inspect_run import InspectSettings
-from nanokimi.commands.plot import PlotSettings
+from nanokimi.evaluate import EvaluateSettings
+from nanokimi.inspection import InspectSettings
+from nanokimi.plot import PlotSettings
 from nanokimi.settings.schema import describe, schema_of
 from sample import SampleSettings
 

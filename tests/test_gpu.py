@@ -7,8 +7,8 @@ import torch
 from spectra import decaying, exact, relative_error
 
 import sample
+from nanokimi import check
 from nanokimi.backend import why_no_kernel
-from nanokimi.commands import check
 from nanokimi.errors import UserError
 from optimizer import newton_schulz
 from train import train

@@ -15,8 +15,8 @@ from conftest import TINY, command, weights_of
 from torch import nn
 
 import nanokimi
-from nanokimi.commands import inspect_run
 from nanokimi.errors import UserError
+from nanokimi.inspection import __main__ as inspect_run
 from nanokimi.inspection import figures
 from nanokimi.run import updates
 from train import train
@@ -189,7 +189,7 @@ class OddNames(TorchsOwn):
 
 
 def test_a_modules_name_is_taken_for_no_method_and_no_markup(fit, monkeypatch):
-    monkeypatch.setattr("nanokimi.util.plots.png", lambda *_, **__: b"")
+    monkeypatch.setattr("nanokimi.plots.png", lambda *_, **__: b"")
     page = fit(model=OddNames, max_iters=1).inspect("1 times")
     assert page.count("</script>") == 1 and "<!--" not in page
     data = json.loads(re.search("const data = (.*);", page)[1])
@@ -197,7 +197,7 @@ def test_a_modules_name_is_taken_for_no_method_and_no_markup(fit, monkeypatch):
 
 
 def test_a_model_with_windows_is_told_to_keep_to_one(fit, monkeypatch):
-    monkeypatch.setattr("nanokimi.util.plots.png", lambda *_, **__: b"")
+    monkeypatch.setattr("nanokimi.plots.png", lambda *_, **__: b"")
     trained = fit(model="speedrun", ngram_rows=64, attention_window=4, max_iters=1)
     assert trained.attention("1 ti").shape == (2, 2, 4, 4)
     with pytest.raises(UserError, match="a prompt that fits in one"):
@@ -211,7 +211,7 @@ def absent_views(page):
 
 
 def test_the_page_says_what_a_run_lacks(fit, text, monkeypatch):
-    monkeypatch.setattr("nanokimi.util.plots.png", lambda *_, **__: b"")
+    monkeypatch.setattr("nanokimi.plots.png", lambda *_, **__: b"")
     trained = fit(model=Bigram, max_iters=1)
     with pytest.raises(UserError, match="has no attention"):
         trained.attention("1")
@@ -224,7 +224,7 @@ def test_the_page_says_what_a_run_lacks(fit, text, monkeypatch):
 
 
 def test_limits_keep_the_page_small_and_other_files_safe(fit, tmp_path, monkeypatch):
-    monkeypatch.setattr("nanokimi.util.plots.png", lambda *_, **__: b"")
+    monkeypatch.setattr("nanokimi.plots.png", lambda *_, **__: b"")
     trained = fit(max_iters=0, block_size=300, n_head=32, head_dim=4, final_eval_tokens=300)
     assert 1_900_000 < len(trained.inspect()) < 2_200_000  # which leaves the figures their room
     with pytest.raises(UserError, match="has 154 tokens, and a page on this model holds 153"):

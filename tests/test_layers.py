@@ -6,17 +6,22 @@ from graphlib import TopologicalSorter
 
 from conftest import ROOT
 
+PLUMBING = {"decoding", "errors", "files", "notes", "once", "outputs", "plots", "publish"}
 LAYERS = [  # from the top; those in one set do not import each other
     {"__init__", "__main__"},
-    {"commands"},
+    {"check", "evaluate", "plot"},
+    {"api"},
     {"comparison", "export", "inspection"},
+    {"start"},
+    {"minutes"},
+    {"small_text"},
     {"run"},
     {"settings"},
     {"plugins"},
     {"scale", "launches"},
     {"backend"},
     {"kernel", "device", "loader"},
-    {"util", "errors"},
+    PLUMBING,
 ]
 FILES = [
     path for pattern in ("*.py", "data/*.py", "nanokimi/**/*.py") for path in ROOT.glob(pattern)
@@ -59,9 +64,9 @@ def test_each_layer_imports_only_those_below_it():
     for path in (ROOT / "nanokimi").rglob("*.py"):
         own = path.relative_to(ROOT / "nanokimi").parts[0].removesuffix(".py")
         (level,) = [i for i, names in enumerate(LAYERS) if own in names]
-        allowed = {own, "errors", "util"}.union(*LAYERS[level + 1 :])
+        allowed = {own, *PLUMBING}.union(*LAYERS[level + 1 :])
         if path.name == "__main__.py":  # `python -m` runs a command
-            allowed.add("commands")
+            allowed.add("api")
         used = layers(path) | (packages(path) & {"train", "sample", "compare", "bench"})
         wrong += [f"{path.relative_to(ROOT)} imports {name}" for name in used - allowed]
     assert not wrong
@@ -72,4 +77,4 @@ def test_the_files_that_work_alone_import_little():
     assert packages(ROOT / "optimizer.py") == {"torch", "nanokimi"}
     assert layers(ROOT / "optimizer.py") == {"backend"}
     for path in (ROOT / "data").glob("*.py"):
-        assert layers(path) <= {"util", "errors"}, path
+        assert layers(path) <= PLUMBING, path

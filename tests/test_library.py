@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from conftest import ROOT, TINY, command, contents
 
 import nanokimi
-from nanokimi.commands import evaluate, library
+from nanokimi import api, evaluate
 from nanokimi.errors import UserError
 
 
@@ -52,7 +52,7 @@ def test_generate_gives_the_prompt_and_its_continuation(trained):
 
 
 def test_evaluate_covers_the_whole_text_and_makes_no_run(trained, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(library, "EVALUATED_AT_ONCE", 40)
+    monkeypatch.setattr(api, "EVALUATED_AT_ONCE", 40)
     words = "é 12 times 12 is 144.\n" * 11
     (tmp_path / "other.txt").write_text(words, encoding="utf-16")
     ids = torch.tensor(trained.tokenizer.encode(words))

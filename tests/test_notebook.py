@@ -170,7 +170,7 @@ def test_plot_gives_a_figure_of_the_runs_losses():
 def test_compare_shows_spectra_and_reuses_what_it_may(capsys, monkeypatch):
     monkeypatch.setattr("nanokimi.comparison.stats.is_bracketed", lambda _: True)
     figures = []
-    monkeypatch.setattr("nanokimi.util.plots.png", lambda figure: figures.append(figure) or b"")
+    monkeypatch.setattr("nanokimi.plots.png", lambda figure: figures.append(figure) or b"")
     tiny = {name: TINY[name] for name in TINY if name not in ("quiet", "sample_tokens")}
     settings = tiny | dict(text=TEXT, optimizers=["adamw", Halved], trials=3, seeds=1)
     settings |= dict(max_iters=3, eval_tokens=16, final_eval_tokens=16)

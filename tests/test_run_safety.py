@@ -13,10 +13,10 @@ from conftest import TINY, command, contents, weights_of
 
 import nanokimi
 import train as train_py
+from nanokimi import files, plots
 from nanokimi.errors import Diverged, Interrupted, UserError, shell_command
 from nanokimi.run import Run, checkpoint, folder
 from nanokimi.run.metrics import read_metrics
-from nanokimi.util import files, plots
 from train import train
 
 links = pytest.mark.skipif(os.name != "posix", reason="needs links")

@@ -13,7 +13,7 @@ from conftest import ROOT, command, weights_of, world_of
 import nanokimi
 from data import dataset_for
 from docs import fit_sizes
-from nanokimi.commands import minutes, start
+from nanokimi import minutes, start
 from nanokimi.errors import UserError
 from nanokimi.plugins import models
 from nanokimi.run import Run

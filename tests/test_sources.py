@@ -20,8 +20,8 @@ import pytest
 from data import folders, formats, load_dataset
 from data.cache import cache_folder, download
 from data.documents import CHUNK, Corpus
+from nanokimi.decoding import read_text
 from nanokimi.errors import UserError
-from nanokimi.util.text import read_text
 
 SCRIPTS = {
     "latin": "The café’s “menu” costs €5.\n\n\tIt's naïve.\n",

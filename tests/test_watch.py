@@ -10,12 +10,11 @@ import pytest
 from conftest import ROOT, command
 
 from data.folders import walk
-from nanokimi.commands import plot
+from nanokimi import plot, plots
 from nanokimi.errors import Diverged, UserError
 from nanokimi.run import curves, report, watch
 from nanokimi.run.metrics import read_metrics
 from nanokimi.settings import checks
-from nanokimi.util import plots
 from train import train
 
 

@@ -13,10 +13,10 @@ from nanokimi.comparison.command import NO_EFFECT_ON_LOSS
 from nanokimi.comparison.configure import note_only_for
 from nanokimi.comparison.trials import DATA_SETTINGS
 from nanokimi.errors import UserError
+from nanokimi.files import json_hash
+from nanokimi.notes import note
+from nanokimi.once import one_command
 from nanokimi.settings import Config, checks
-from nanokimi.util.files import json_hash
-from nanokimi.util.notes import note
-from nanokimi.util.once import one_command
 
 MAX_VALUES = 20
 TOKENS_PER_STEP = ("batch_size", "gradient_accumulation_steps", "block_size")

@@ -10,10 +10,10 @@ from importlib import metadata
 from pathlib import Path
 
 from nanokimi import loader
+from nanokimi.files import file_hash, json_hash
 from nanokimi.loader import PACKAGE, ROOT
 from nanokimi.plugins import given, models, optimizers
 from nanokimi.settings import Config
-from nanokimi.util.files import file_hash, json_hash
 
 
 class Code:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from nanokimi import settings
 from nanokimi.comparison.arms import SettingsDict
 from nanokimi.errors import UserError
+from nanokimi.notes import note
 from nanokimi.plugins import given
-from nanokimi.util.notes import note
 
 # Each is far above real use: a larger number is a slip that would run for weeks.
 MAX_TRIALS = 100

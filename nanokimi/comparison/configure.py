@@ -14,11 +14,11 @@ from nanokimi.comparison.command import (
 )
 from nanokimi.errors import UserError
 from nanokimi.loader import find_file
+from nanokimi.notes import note
+from nanokimi.once import one_command
 from nanokimi.settings import Config, sizes, training
 from nanokimi.settings.config_files import run_config
 from nanokimi.settings.flags import suggestion
-from nanokimi.util.notes import note
-from nanokimi.util.once import one_command
 
 Loader = Callable[..., Config]  # start.load
 

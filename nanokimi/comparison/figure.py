@@ -7,11 +7,11 @@ from pathlib import Path
 from statistics import mean, median
 from typing import TYPE_CHECKING
 
+from nanokimi import plots
 from nanokimi.comparison.arms import Record
 from nanokimi.comparison.results import UNITS, best_rate, spectrum, values_of
 from nanokimi.comparison.text import NAME_WIDTH, printable
 from nanokimi.run.curves import draw_spectrum
-from nanokimi.util import plots
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nanokimi.errors import UserError
-from nanokimi.util.files import require_utf8
-from nanokimi.util.notes import note
-from nanokimi.util.publish import Ledger, drafting, locked, publish
+from nanokimi.files import require_utf8
+from nanokimi.notes import note
+from nanokimi.publish import Ledger, drafting, locked, publish
 
 REPORTS = ("results.json", "report.md", "compare.png")
 PRIVATE = ".comparison"  # holds the lock, the drafts and the ledger

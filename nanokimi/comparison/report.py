@@ -14,7 +14,7 @@ from nanokimi.comparison.remarks import remarks
 from nanokimi.comparison.results import best_rate, values_of
 from nanokimi.comparison.text import Row, format_settings, markdown_table, markdown_text
 from nanokimi.errors import shell_command
-from nanokimi.util.files import write_json, write_text
+from nanokimi.files import write_json, write_text
 
 
 def write(results: Record, folder: Path) -> Record:

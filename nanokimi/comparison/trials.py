@@ -21,11 +21,11 @@ from nanokimi.comparison.folder import claimed
 from nanokimi.comparison.text import print_wrapped
 from nanokimi.device import device_name, pick_device
 from nanokimi.errors import Diverged, UserError
+from nanokimi.files import json_hash, write_json
 from nanokimi.run import checkpoint, updates
 from nanokimi.run.metrics import read_metrics
 from nanokimi.run.watch import unwatched
 from nanokimi.settings import Config
-from nanokimi.util.files import json_hash, write_json
 
 DIVERGENCE = (Diverged, torch.linalg.LinAlgError)  # a plug-in's SVD may meet the NaN first
 DATA_SETTINGS = (

@@ -10,10 +10,10 @@ from nanokimi.errors import UserError
 from nanokimi.export import reference
 from nanokimi.export.tokenizer import Json
 from nanokimi.export.weights import ONLY_STOCK, Tensors, config_json, rename
+from nanokimi.notes import note
 from nanokimi.plugins import models
 from nanokimi.run import probe
 from nanokimi.run.checkpoint import Checkpoint
-from nanokimi.util.notes import note
 
 
 def as_deepseek(saved: Checkpoint, weights: Tensors) -> tuple[Json, Tensors]:

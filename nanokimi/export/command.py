@@ -16,8 +16,8 @@ from nanokimi.export.checked import as_deepseek
 from nanokimi.export.destination import Destination, write_folder
 from nanokimi.export.tokenizer import Json, tokenizer_config, tokenizer_json
 from nanokimi.export.weights import Tensors
+from nanokimi.notes import note
 from nanokimi.run import checkpoint
-from nanokimi.util.notes import note
 
 
 @dataclass

@@ -17,8 +17,8 @@ from safetensors.torch import save_file
 from nanokimi.errors import UserError
 from nanokimi.export.tokenizer import Json
 from nanokimi.export.weights import Tensors
-from nanokimi.util.files import require_utf8
-from nanokimi.util.publish import Ledger, drafting, locked, publish
+from nanokimi.files import require_utf8
+from nanokimi.publish import Ledger, drafting, locked, publish
 
 DRAFT = ".unfinished-export"
 # All that a draft holds:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
+from nanokimi import plots
 from nanokimi.run import curves, updates
 from nanokimi.run.metrics import Metrics
 from nanokimi.run.updates import Update
-from nanokimi.util import plots
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -13,14 +13,14 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 from torch import Tensor, nn
 
+from nanokimi import files
 from nanokimi.errors import UserError
 from nanokimi.inspection import figures
 from nanokimi.inspection.trace import IN_WINDOWS, NO_ATTENTION, Trace
+from nanokimi.outputs import is_our_page
 from nanokimi.run import groups, updates
 from nanokimi.run.checkpoint import Checkpoint
 from nanokimi.run.metrics import read_metrics
-from nanokimi.util import files
-from nanokimi.util.outputs import is_our_page
 
 if TYPE_CHECKING:
     from data import Tokenizer

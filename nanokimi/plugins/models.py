@@ -18,11 +18,11 @@ from torch.nn.parameter import is_lazy
 
 from nanokimi import loader
 from nanokimi.errors import UserError
+from nanokimi.files import cache_folder
 from nanokimi.loader import ROOT
+from nanokimi.once import once_per_command
 from nanokimi.plugins import given
 from nanokimi.scale.sparse import sparse_embeddings
-from nanokimi.util.files import cache_folder
-from nanokimi.util.once import once_per_command
 
 EVERY_RUN_HAS = ("vocab_size", "block_size")  # whether or not the model asks for them
 

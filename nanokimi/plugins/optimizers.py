@@ -16,11 +16,11 @@ from torch.optim import Optimizer
 
 from nanokimi import loader
 from nanokimi.errors import UserError
+from nanokimi.notes import note
 from nanokimi.plugins import given
 from nanokimi.plugins.adapter import adapted
 from nanokimi.scale.optimizers import Joined, parts
 from nanokimi.scale.sparse import table_optimizer
-from nanokimi.util.notes import note
 
 Group = dict  # one of an optimizer's param_groups
 

@@ -9,14 +9,14 @@ from torch import nn
 
 from nanokimi.device import warm_up_vector_math
 from nanokimi.errors import UserError
+from nanokimi.files import as_json
+from nanokimi.notes import note
 from nanokimi.plugins import given, models
 from nanokimi.run import checkpoint, probe
 from nanokimi.run.checkpoint import Checkpoint
 from nanokimi.scale.packing import Tensors
 from nanokimi.settings.flags import convert
 from nanokimi.settings.schema import schema_of
-from nanokimi.util.files import as_json
-from nanokimi.util.notes import note
 
 
 def old_copy(saved: Checkpoint) -> Path | None:

@@ -16,12 +16,12 @@ from torch.optim import Optimizer
 
 from nanokimi import scale
 from nanokimi.errors import UserError
+from nanokimi.files import as_json, file_hash, flush, json_hash, read_json, write_json
+from nanokimi.notes import note
 from nanokimi.run import folder, state
 from nanokimi.run.folder import drop, find_run, steps
 from nanokimi.run.probe import Probe
 from nanokimi.scale.packing import Pieces, Tensors
-from nanokimi.util.files import as_json, file_hash, flush, json_hash, read_json, write_json
-from nanokimi.util.notes import note
 
 FORMAT = 1
 TRIES = 5  # to read the latest checkpoint of a run that keeps saving newer ones

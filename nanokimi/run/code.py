@@ -7,11 +7,10 @@ from itertools import count
 from pathlib import Path
 from types import ModuleType
 
-from nanokimi import loader
+from nanokimi import files, loader
 from nanokimi.loader import MANIFEST, ROOT
 from nanokimi.plugins import given, models, optimizers
 from nanokimi.settings import Config
-from nanokimi.util import files
 
 GIVEN_TEXT = re.compile(r"text-[0-9a-f]{16}\.(txt|jsonl)")
 

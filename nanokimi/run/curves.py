@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nanokimi import plots
 from nanokimi.run.metrics import Metrics, numbers_in
-from nanokimi.util import plots
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

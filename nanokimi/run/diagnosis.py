@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nanokimi.errors import UserError
+from nanokimi.notes import note
 from nanokimi.plugins.models import seeded
 from nanokimi.run import probe
 from nanokimi.run.metrics import Metrics
-from nanokimi.util.notes import note
 
 if TYPE_CHECKING:
     from data import Dataset

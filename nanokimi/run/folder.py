@@ -13,12 +13,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from nanokimi import files
 from nanokimi.errors import UserError
+from nanokimi.outputs import is_a_run as is_a_run
+from nanokimi.outputs import is_our_page
+from nanokimi.publish import drafting, publish
 from nanokimi.run import code, groups, updates
-from nanokimi.util import files
-from nanokimi.util.outputs import is_a_run as is_a_run
-from nanokimi.util.outputs import is_our_page
-from nanokimi.util.publish import drafting, publish
 
 RECORDS = ("metrics.jsonl", updates.FILE, groups.FILE)
 FILES = ("checkpoints", *RECORDS, "loss.png", "config.json")

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from nanokimi import scale
+from nanokimi import files, scale
 from nanokimi.errors import UserError
-from nanokimi.util import files
-from nanokimi.util.notes import note
+from nanokimi.notes import note
 
 Metrics = dict  # one line: numbers, and lists of them, by name
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from nanokimi import scale
+from nanokimi.notes import muted
 from nanokimi.plugins import models, optimizers
 from nanokimi.run.modes import Modes
-from nanokimi.util.notes import muted
 
 # A resumed run may change these, so the probe has its own.
 FIXED = dict(learning_rate=0.1, adamw_learning_rate=0.0, weight_decay=0.1, compile=False)

@@ -9,14 +9,13 @@ import torch
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-from nanokimi import scale
+from nanokimi import plots, scale
 from nanokimi.backend import why_no_kernel
 from nanokimi.device import device_name
 from nanokimi.plugins import models
 from nanokimi.run import curves, groups
 from nanokimi.run.metrics import Metrics
 from nanokimi.settings import Config, sizes
-from nanokimi.util import plots
 
 if TYPE_CHECKING:
     from data import Dataset

@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from nanokimi.errors import UserError
+from nanokimi.files import as_json, read_json
+from nanokimi.notes import note
 from nanokimi.plugins import given, models, optimizers
 from nanokimi.run import changes, checkpoint, folder
 from nanokimi.run.checkpoint import Checkpoint, upgraded
 from nanokimi.settings import Config
-from nanokimi.util.files import as_json, read_json
-from nanokimi.util.notes import note
 
 # With another value for one of these, or one that the model declares, the saved weights would
 # mean something else.

@@ -17,10 +17,11 @@ import torch.nn.functional as F
 from filelock import Timeout
 from torch import nn
 
-from nanokimi import scale
+from nanokimi import files, scale
 from nanokimi.device import explaining_failures, synchronize
 from nanokimi.errors import Diverged, Interrupted, UserError
 from nanokimi.loader import ROOT
+from nanokimi.notes import note
 from nanokimi.plugins import models
 from nanokimi.run import (
     changes,
@@ -46,8 +47,6 @@ from nanokimi.run.watch import Watch
 from nanokimi.scale.packing import Tensors
 from nanokimi.scale.snapshot import on_host
 from nanokimi.settings import Config, checks
-from nanokimi.util import files
-from nanokimi.util.notes import note
 
 if TYPE_CHECKING:
     from data import Dataset

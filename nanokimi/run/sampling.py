@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from nanokimi.decoding import read_text
 from nanokimi.errors import UserError
+from nanokimi.notes import note
 from nanokimi.plugins import models
 from nanokimi.run.probe import fixed_tokens
-from nanokimi.util.notes import note
-from nanokimi.util.text import read_text
 
 PROMPT_TOKENS = 4
 CACHED_TOKENS = 4

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanokimi.errors import Interrupted
+from nanokimi.notes import muted
 from nanokimi.run.metrics import read_metrics
 from nanokimi.run.watch import unwatched
 from nanokimi.settings import Config
-from nanokimi.util.notes import muted
 
 COLD_STEPS = 2  # allocate memory and choose kernels, so they are not timed
 EVALUATION_COST = 1 / 3  # of a token, against training on it: there is no backward pass

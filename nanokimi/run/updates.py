@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nanokimi import scale
-from nanokimi.util import files
+from nanokimi import files, scale
 
 FILE = "inspect.jsonl"
 MOST_VALUES = 64

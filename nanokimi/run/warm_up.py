@@ -13,12 +13,12 @@ from torch import Tensor
 
 from nanokimi import backend, scale
 from nanokimi.device import synchronize
+from nanokimi.notes import muted
 from nanokimi.plugins import models, optimizers
 from nanokimi.plugins.models import seeded
 from nanokimi.run.modes import Modes
 from nanokimi.scale import graphs
 from nanokimi.scale.snapshot import leaving_no_trace
-from nanokimi.util.notes import muted
 
 
 def warm_up(

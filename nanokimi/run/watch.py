@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
+from nanokimi.notes import note
 from nanokimi.run import folder, report
 from nanokimi.run.metrics import Metrics, is_final, numbers_in, read_metrics
-from nanokimi.util.notes import note
 
 SHORTEST_WAIT = 3  # seconds between two drawings
 DRAWING_FRACTION = 0.05  # the most of a run's time that goes into them

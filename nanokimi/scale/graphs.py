@@ -19,10 +19,10 @@ from torch import Tensor, nn
 
 from nanokimi.device import relative_error, synchronize
 from nanokimi.errors import UserError
+from nanokimi.notes import note
 from nanokimi.scale.launch import under_torchrun
 from nanokimi.scale.snapshot import leaving_no_trace
 from nanokimi.scale.world import World
-from nanokimi.util.notes import note
 
 TOLERANCE = 0.05  # a GPU sums in any order, and in bf16 that sends a few tokens to other experts
 

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from nanokimi.device import pick_device, pick_dtype
 from nanokimi.errors import UserError
+from nanokimi.notes import note
 from nanokimi.scale import blocks
 from nanokimi.scale.after_step import wrap_after_step
 from nanokimi.scale.launch import under_torchrun
@@ -18,7 +19,6 @@ from nanokimi.scale.moments import DTYPES, Moments
 from nanokimi.scale.optimizers import is_ours, parts
 from nanokimi.scale.placement import Placement
 from nanokimi.scale.sparse import RowAdagrad, sparse_embeddings
-from nanokimi.util.notes import note
 
 # With these values, the optimizer keeps its state by itself.
 PLAIN_STATE = {"first_moment_dtype": "float32", "second_moment_dtype": "float32", "offload": "none"}

@@ -11,12 +11,12 @@ from torch import nn
 from nanokimi.backend import why_no_kernel
 from nanokimi.device import total_memory
 from nanokimi.errors import UserError
+from nanokimi.notes import note
 from nanokimi.plugins import models, optimizers
 from nanokimi.scale import World
 from nanokimi.scale.sparse import Embedding, sparse_embeddings
 from nanokimi.settings import sizes
 from nanokimi.settings.config import Config
-from nanokimi.util.notes import note
 
 ABOVE_ZERO = {
     "block_size", "n_layer", "n_head", "n_embd", "rope_theta", "batch_size",

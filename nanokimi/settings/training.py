@@ -11,13 +11,13 @@ import torch
 
 from nanokimi.errors import UserError
 from nanokimi.loader import ROOT, find_file
+from nanokimi.notes import note
 from nanokimi.plugins import given, models, optimizers
 from nanokimi.settings import sizes
 from nanokimi.settings.config import Config
 from nanokimi.settings.config_files import ConfigFile, run_config
 from nanokimi.settings.flags import optimizer_key, read_layer
 from nanokimi.settings.schema import Schema, Values, defaults_in, merge, schema_of
-from nanokimi.util.notes import note
 
 Inherit = Callable[[Values], Values]  # from what was asked for, to what an earlier run settles
 

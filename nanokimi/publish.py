@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from nanokimi.errors import UserError
-from nanokimi.util.files import file_hash, flush, rename, write_json
+from nanokimi.files import file_hash, flush, rename, write_json
 
 
 @contextmanager

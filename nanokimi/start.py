@@ -3,17 +3,16 @@
 import sys
 from collections.abc import Iterable
 
-from nanokimi import scale
-from nanokimi.commands import minutes, small_text
-from nanokimi.commands.minutes import Train
+from nanokimi import minutes, scale, small_text
 from nanokimi.device import keep_freed_memory
 from nanokimi.errors import UserError, plain_errors
+from nanokimi.minutes import Train
+from nanokimi.notes import muted, note
+from nanokimi.once import one_command
 from nanokimi.run import folder, resume
 from nanokimi.settings import Config, checks, split_arguments, training
 from nanokimi.settings.flags import HELP
 from nanokimi.settings.schema import Values, describe
-from nanokimi.util.notes import muted, note
-from nanokimi.util.once import one_command
 
 
 def main(cls: type, about: str | None, train: Train) -> None:

@@ -8,8 +8,7 @@ import sys
 from dataclasses import dataclass
 from typing import Literal
 
-from nanokimi import settings
-from nanokimi.commands import library
+from nanokimi import api, settings
 from nanokimi.errors import UserError, plain_errors
 from nanokimi.run.sampling import read_prompt
 
@@ -34,7 +33,7 @@ def main(arguments: list[str]) -> None:
         raise UserError("a page is on one run. If the prompt has spaces, put it in quotes")
     prompt = read_prompt(cfg.prompt)
     run = runs[0] if runs else ""
-    trained = library.load(
+    trained = api.load(
         run, cfg.checkpoint, model=cfg.model, accept_code_change=cfg.accept_code_change
     )
     target = cfg.to or trained.folder / "inspect.html"

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from nanokimi import settings
+from nanokimi import plots, settings
 from nanokimi.errors import UserError, plain_errors
+from nanokimi.notes import note
 from nanokimi.run import curves, folder
 from nanokimi.run.metrics import read_metrics
 from nanokimi.run.resume import saved_settings
-from nanokimi.util import plots
-from nanokimi.util.notes import note
 
 X_KEYS = {"steps": "step", "tokens": "tokens", "time": "train_seconds"}
 MOST_RUNS = 10  # there are no more colours

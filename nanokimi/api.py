@@ -15,11 +15,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from nanokimi import export, inspection, scale
-from nanokimi.commands import start
+from nanokimi import export, inspection, plots, scale, start
 from nanokimi.device import pick_device
 from nanokimi.errors import UserError
+from nanokimi.files import progress
 from nanokimi.loader import top_level
+from nanokimi.notes import muted
+from nanokimi.once import one_command
 from nanokimi.plugins import given, models
 from nanokimi.run import code, curves, folder, resume
 from nanokimi.run.changes import load_run
@@ -28,10 +30,6 @@ from nanokimi.run.metrics import Metrics, read_metrics
 from nanokimi.settings import Config
 from nanokimi.settings import load as load_settings
 from nanokimi.settings.checks import check_ranges
-from nanokimi.util import plots
-from nanokimi.util.files import progress
-from nanokimi.util.notes import muted
-from nanokimi.util.once import one_command
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,8 +8,7 @@ import sys
 from dataclasses import dataclass
 from typing import Literal
 
-from nanokimi import settings
-from nanokimi.commands import library
+from nanokimi import api, settings
 from nanokimi.device import keep_freed_memory
 from nanokimi.errors import UserError, plain_errors
 
@@ -35,7 +34,7 @@ def main(arguments: list[str]) -> None:
     texts = [*paths, cfg.dataset] if cfg.dataset else paths
     if len(texts) != 1:
         raise UserError("name one text or folder, as in `nanokimi evaluate book.txt --out_dir=RUN`")
-    trained = library.load(
+    trained = api.load(
         cfg.out_dir,
         cfg.checkpoint,
         model=cfg.model,

@@ -26,6 +26,7 @@ from nanokimi.backend import MAX_FUSED_SIDE, why_no_kernel
 from nanokimi.device import device_name, relative_error, synchronize, total_memory
 from nanokimi.errors import UserError, plain_errors
 from nanokimi.loader import top_level
+from nanokimi.notes import muted
 from nanokimi.plugins import models
 from nanokimi.plugins.models import seeded
 from nanokimi.run import checkpoint, sampling
@@ -34,7 +35,6 @@ from nanokimi.scale import Machine, World, graphs, sparse
 from nanokimi.settings import Config
 from nanokimi.settings.checks import checked
 from nanokimi.settings.training import configure
-from nanokimi.util.notes import muted
 
 if TYPE_CHECKING:
     from model import Kimi

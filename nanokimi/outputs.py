@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from nanokimi.util.files import read_json
+from nanokimi.files import read_json
 
 # For each kind of folder: a JSON file, and the keys that give it away.
 SIGNATURES = {

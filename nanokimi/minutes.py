@@ -5,16 +5,15 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from nanokimi import scale
-from nanokimi.commands import small_text
-from nanokimi.commands.small_text import FEWEST_STEPS
+from nanokimi import scale, small_text
 from nanokimi.errors import UserError
 from nanokimi.loader import top_level
+from nanokimi.notes import muted, note
 from nanokimi.run import Run, watch
 from nanokimi.run.timing import EVALUATION_COST, time_steps
 from nanokimi.settings import Config, sizes
 from nanokimi.settings.sizes import SIZES
-from nanokimi.util.notes import muted, note
+from nanokimi.small_text import FEWEST_STEPS
 
 if TYPE_CHECKING:
     from data import Dataset

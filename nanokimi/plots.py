@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nanokimi.util.files import write_bytes
+from nanokimi.files import write_bytes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

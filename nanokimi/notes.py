@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 from tqdm import tqdm
 
-from nanokimi.util.once import once_per_command
+from nanokimi.once import once_per_command
 
 is_muted = ContextVar("is_muted", default=False)
 

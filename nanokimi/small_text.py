@@ -9,11 +9,11 @@ from contextlib import suppress
 
 from nanokimi.errors import UserError
 from nanokimi.loader import top_level
+from nanokimi.notes import muted
 from nanokimi.plugins import optimizers
 from nanokimi.run import checkpoint
 from nanokimi.settings import Config, sizes
 from nanokimi.settings.schema import Values
-from nanokimi.util.notes import muted
 
 SMALL = 750_000  # bytes of training text
 FEWEST_FOR_BPE = 100_000  # in less, most merged tokens are too rare to learn

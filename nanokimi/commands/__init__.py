@@ -1,1 +1,0 @@
-"""What `nanokimi NAME` and the Python API call. Only these import the top-level files."""

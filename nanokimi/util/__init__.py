@@ -1,1 +1,0 @@
-"""Plumbing for every layer: errors, notes, atomic files, devices, imports, text and plots."""
