@@ -543,7 +543,7 @@ def _check_iteration(
         is_known = coefficients in COEFFICIENTS
     else:
         is_known = [isinstance(x, Real) and math.isfinite(x) for x in coefficients] == [True] * 3
-    require(is_known, f"ns_coefficients must be one of {list(COEFFICIENTS)}, or three numbers")
+    require(is_known, f"ns_coefficients must be in {list(COEFFICIENTS)} or, for Muon(), a triple")
 
 
 def _check_gradient(grad: Tensor, group: Group) -> None:

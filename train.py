@@ -28,14 +28,14 @@ from sample import closing_sample
 class OptimizerSettings:
     optimizer: str = "muon"  # or "adamw", "soap", "sgd", ..., a package.Class or a FILE.py
     optimizer_args: dict = field(default_factory=dict)  # its own, as --optimizer_args.KEY=VALUE
-    learning_rate: float = 0.02  # the peak rate
+    learning_rate: float = 0.02  # the peak rate (adamw has its own, in per_optimizer)
     adamw_learning_rate: float = 0.0  # for the embeddings, head and norms (0: learning_rate)
     sparse_learning_rate: float = 0.07  # of row-wise Adagrad, for embeddings with sparse=True
     weight_decay: float = 0.03  # decoupled, on matrices only
     momentum: float = 0.85  # Muon's, and that of any other optimizer that takes it
     beta1: float = 0.85  # decay of AdamW's average gradient
     beta2: float = 0.95  # decay of AdamW's average squared gradient
-    # The defaults of the rest stand in optimizer.py.
+    # The defaults of the rest stand in optimizer.py. Muon's other arguments are optimizer_args.
     nesterov: bool  # Muon looks one momentum step ahead
     ns_steps: int  # Newton-Schulz iterations
     ns_coefficients: str  # or "polar_express": a row of optimizer.py's COEFFICIENTS

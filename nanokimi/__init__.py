@@ -23,7 +23,7 @@ _MODULES = {
 
 def __getattr__(name: str) -> object:
     """Each name is imported when it is first asked for."""
-    if name in ("errors", "device"):
+    if name in ("errors", "device", "model", "optimizer"):
         return import_module(f"nanokimi.{name}")
     if name in _MODULES:
         return getattr(import_module(f"nanokimi.{_MODULES[name]}"), name)

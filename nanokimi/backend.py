@@ -57,7 +57,7 @@ def can_launch(device: torch.device) -> bool:
 def checked_kernel(
     iterate: Iterate, backend: str, G: Tensor, triples: Triples, eps: float, dtype: torch.dtype
 ) -> Tensor:
-    kind = (iterate, G.shape[1:], G.dtype, G.device, tuple(triples), dtype)
+    kind = (iterate, len(G) > 1, G.shape[1:], G.dtype, G.device, tuple(triples), dtype)
     if kind in agreed:
         return kernel(G, triples, eps, dtype)
     if reason := why_not_in(dtype) or why_no_kernel(G.device):
@@ -85,20 +85,20 @@ def instead(iterate: Iterate, backend: str, reason: str) -> Iterate:
 def why_it_differs(
     iterate: Iterate, G: Tensor, triples: Triples, eps: float, dtype: torch.dtype
 ) -> str | None:
-    # In float64, rounding hides no edit. That is slow on a GPU, so one matrix stands for the stack.
-    largest = G.abs().amax((1, 2)).argmax()
-    one = G[largest][None].double()
-    exact = iterate(one, triples, eps, torch.float64)
-    if not relative_error(by_products(one, triples, eps, one.dtype, torch_product), exact) < 1e-7:
+    # In float64, rounding hides no edit. That is slow on a GPU, so two matrices stand for all.
+    largest = G.abs().amax((1, 2)).argsort(descending=True)[:2]
+    two = G[largest].double()
+    exact = iterate(two, triples, eps, torch.float64)
+    if not relative_error(by_products(two, triples, eps, two.dtype, torch_product), exact) < 1e-7:
         return "Newton-Schulz is edited, so it runs as written"
     try:  # Triton needs a C compiler at its first launch, so only running it proves anything
-        error = relative_error(kernel(G, triples, eps, dtype)[largest], exact[0])
+        error = relative_error(kernel(G, triples, eps, dtype)[largest], exact)
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:
         return str(failure).strip().partition("\n")[0]
     # The iteration magnifies rounding in a gradient's weakest directions, torch's as well.
-    torchs_error = relative_error(iterate(one, triples, eps, dtype), exact)
+    torchs_error = relative_error(iterate(two, triples, eps, dtype), exact)
     return None if error < 0.02 + 2 * torchs_error else f"it differs from torch by {error:.0%}"
 
 

@@ -33,7 +33,7 @@ def shell_command(words: Iterable[str]) -> str:
 def is_from_users_code(error: BaseException) -> bool:
     """Whether it passed through model.py or a plug-in, whose author needs the traceback."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals.get("__name__", "").startswith("nanokimi_plugin"):
+        if frame.f_globals.get("__is_plugin__"):
             return True
     return False
 

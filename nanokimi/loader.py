@@ -29,6 +29,7 @@ EXPORTS = {  # what `from nanokimi import` takes from these two files
     "model": {"Kimi", "ModelConfig"},
     "optimizer": {"Muon", "newton_schulz", "create_optimizer", "split_parameters"},
 }
+OURS = {ROOT / f"{name}.py": f"nanokimi.{name}" for name in EXPORTS}
 MANIFEST = ".files.json"  # marks a run's copy of its code
 
 
@@ -37,6 +38,7 @@ class Source:
     path: Path
     content: bytes
     imports: set[ModuleType] = field(default_factory=set)  # the local ones
+    borrowed: dict[ModuleType, list[int]] = field(default_factory=dict)  # OURS, as it found them
 
 
 newest: dict[Path, ModuleType] = {}
@@ -85,20 +87,35 @@ def decoded(content: bytes, path: Path) -> str:
     return decode_source(content) if declares_encoding else text_of_bytes(content, path)
 
 
-def run(path: Path, root: Path) -> None:
-    is_script = any(path.is_relative_to(ROOT / name) for name in SCRIPTS)
-    module = ModuleType(f"nanokimi_{'script' if is_script else 'plugin'}_{next(numbers)}")
-    content = read_bytes(path) if path.is_file() else b""  # a package may have no __init__.py
+def new_module(path: Path, root: Path) -> ModuleType:
+    """An empty one, in which `import` finds the files in `root`."""
+    module = ModuleType(OURS.get(path) or f"{path.stem}_{next(numbers)}_of_nanokimi")
     module.__file__ = str(path)
     vars(module)["__builtins__"] = vars(builtins) | {"__import__": importer(module, root)}
     sys.modules[module.__name__] = module  # dataclasses look there
+    content = read_bytes(path) if path.is_file() else b""  # a package may have no __init__.py
     sources[module] = Source(path, content)
-    newest[path] = module
+    return module
+
+
+def run(path: Path, root: Path) -> None:
+    newest[path] = module = new_module(path, root)
+    source = sources[module]
+    vars(module)["__is_plugin__"] = not any(path.is_relative_to(ROOT / name) for name in SCRIPTS)
     try:
-        exec(compile(decoded(content, path), str(path), "exec"), vars(module))
+        exec(compile(decoded(source.content, path), str(path), "exec"), vars(module))
     except BaseException:
         del newest[path]
         raise
+    for ours, before in source.borrowed.items():
+        if members(ours) != before:  # the plug-in keeps what it has patched, and others get it anew
+            newest.pop(sources[ours].path, None)
+
+
+def members(module: ModuleType) -> list[int]:
+    """The identities of what a module and its classes hold."""
+    classes = [value for value in vars(module).values() if isinstance(value, type)]
+    return [id(value) for owner in (module, *classes) for value in vars(owner).values()]
 
 
 def importer(module: ModuleType, root: Path) -> Callable[..., ModuleType]:
@@ -128,6 +145,8 @@ def import_local(
             raise ModuleNotFoundError(f"{sources[module].path} imports {file}, which is not there")
         imported = load(file, root)
         sources[owner].imports.add(imported)
+        if file in OURS:
+            sources[owner].borrowed.setdefault(imported, members(imported))
         return imported
 
     if name == "nanokimi" and not level:

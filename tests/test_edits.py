@@ -120,3 +120,60 @@ def test_a_plug_ins_local_files_are_kept_and_run_again_after_an_edit(tmp_path):
     for name, total in [("parts/c.py", 114), ("late.py", 214)]:
         (tmp_path / name).write_text(FILES[name].replace("1", "2"))
         assert loader.load(tmp_path / "mine.py").total() == total
+
+
+def test_a_class_in_a_config_file_is_refused_and_its_imports_are_read_anew(tmp_path):
+    config = tmp_path / "config.py"
+    config.write_text("import torch\noptimizer = torch.optim.SGD\n")
+    with pytest.raises(nanokimi.errors.UserError, match="optimizer must be text"):
+        configured(str(config))
+    config.write_text("from common import N\nmax_iters = N\n")
+    for n in (20, 30):
+        (tmp_path / "common.py").write_text(f"N = {n}")
+        assert configured(str(config)).max_iters == n
+
+
+def test_a_config_file_reads_the_values_that_the_run_would_have(tmp_path):
+    config = tmp_path / "config.py"
+    config.write_text("learning_rate *= 2\nmomentum /= 2\n")
+    usual = configured(optimizer="adamw").learning_rate
+    assert configured(str(config), optimizer="adamw").learning_rate == 2 * usual
+    mine = edited_optimizer(tmp_path, "momentum: float = 0.95", "momentum: float = 0.5")
+    assert configured(str(config), optimizer=mine).momentum == 0.25
+
+
+def test_a_subclasss_defaults_act_as_their_flags(weights):
+    class Mine(nanokimi.Muon):
+        def __init__(self, params, lr, momentum=0.1, ns_steps=1, **rest):
+            super().__init__(params, lr, momentum=momentum, ns_steps=ns_steps, **rest)
+
+    torch.testing.assert_close(weights(optimizer=Mine), weights(momentum=0.1, ns_steps=1))
+
+
+def test_a_copy_may_rename_muon_but_an_import_of_it_is_no_copy(weights, tmp_path):
+    mine = tmp_path / "mine.py"
+    mine.write_text((ROOT / "optimizer.py").read_text().replace("Muon", "Mine"))
+    torch.testing.assert_close(weights(optimizer=mine), weights(), rtol=0, atol=0)
+    for source, message in [
+        ("from optimizer import *\nclass Muon(Muon): pass", "must define create"),
+        ("def create(params, lr): pass", "unexpected keyword argument 'weight_decay'"),
+    ]:
+        mine.write_text(source)
+        with pytest.raises(nanokimi.errors.UserError, match=message):
+            weights(optimizer=mine)
+
+
+@pytest.mark.parametrize("patch", ["model.swiglu", "model.RMSNorm.forward"])
+def test_a_plug_ins_patch_of_model_py_stays_with_it(tmp_path, monkeypatch, patch):
+    monkeypatch.setitem(sys.modules, "nanokimi.model", loader.top_level("model"))  # to restore it
+    monkeypatch.setattr(loader, "newest", {})
+    (tmp_path / "mine.py").write_text(f"import model\n{patch} = None\n")
+    assert eval(patch, vars(loader.load(tmp_path / "mine.py"))) is None
+    assert eval(patch, {"model": loader.top_level("model")}) is not None
+
+
+def test_a_pickled_model_and_optimizer_load_in_another_process(tmp_path):
+    model = nanokimi.Kimi(nanokimi.ModelConfig(vocab_size=9))
+    torch.save([model, nanokimi.create_optimizer(model)], tmp_path / "both.pt")
+    program = "import torch; print(torch.load('both.pt', weights_only=False)[0].config.vocab_size)"
+    assert python(tmp_path, "-c", program, PYTHONPATH=str(ROOT)) == "9\n"

@@ -9,7 +9,7 @@ from conftest import ROOT
 PLUMBING = {"decoding", "errors", "files", "notes", "once", "outputs", "plots", "publish"}
 LAYERS = [  # from the top; those in one set do not import each other
     {"__init__", "__main__"},
-    {"check", "evaluate", "plot"},
+    {"check", "evaluate", "plot", "model", "optimizer"},
     {"api"},
     {"comparison", "export", "inspection"},
     {"start"},

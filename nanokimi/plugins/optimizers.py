@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,6 +31,7 @@ MUONS["backend"] = "ns_backend"
 ADAMWS = ("adamw_learning_rate", "weight_decay", "beta1", "beta2")
 # optimizer.py's defaults for these are a library's. A run takes one only once it is edited.
 UNTUNED = dict(learning_rate=1e-3, weight_decay=0.1, momentum=0.95, beta1=0.9, beta2=0.95)
+MISFIT = re.compile(r"(unexpected|multiple values for) (keyword )?argument|missing \d+ required")
 MATRIX_RULES = ("muon", "soap", "shampoo")  # a class with one in its name is for hidden matrices
 UNFIT = {
     "lbfgs": "it must evaluate the loss many times in a step",
@@ -52,6 +54,7 @@ class Rule:
     finds_its_rate: bool = False  # as Prodigy does. Its `lr` only multiplies what it finds
     ours: ModuleType = field(default_factory=partial(loader.top_level, "optimizer"))
     plugin: ModuleType | None = None  # the file, if there is one
+    muon: type[Optimizer] | None = None  # if it is optimizer.py's class, a copy or a subclass
 
     def takes(self, argument: str) -> bool:
         return self.takes_any or argument in self.arguments
@@ -85,15 +88,19 @@ def rule_for(name: str, args: Mapping | None = None) -> Rule:
 
 def of_optimizer_py(module: ModuleType, kind: str) -> Rule:
     fixed = {"params", "lr", "weight_decay", "eps", "adjust_lr_fn", *MUONS}
-    own = [name for name in defaults_of(module.Muon) if name not in fixed]  # a copy may add some
+    muon = next(x for x in reversed(vars(module).values()) if hasattr(x, "muon_update"))
     if kind == "adamw":
-        return Rule(None, True, kind, {}, ["eps"], ours=module, plugin=module)
-    return Rule(None, False, kind, dict(MUONS), [*own, "adamw_eps"], ours=module, plugin=module)
+        return Rule(None, True, kind, {}, ["eps"], ours=module, plugin=module, muon=muon)
+    taken = defaults_of(muon)  # a copy may add some, and remove some
+    own = [name for name in taken if name not in fixed] + ["adamw_eps"]
+    settings = {name: setting for name, setting in MUONS.items() if name in taken}
+    return Rule(None, False, kind, {**settings}, own, ours=module, plugin=module, muon=muon)
 
 
 def of_file(module: ModuleType) -> Rule:
     create = getattr(module, "create", None)
-    if create is None and hasattr(module, "create_optimizer") and hasattr(module, "COEFFICIENTS"):
+    factory = getattr(module, "create_optimizer", None)
+    if create is None and inspect.getmodule(factory) is module and is_like_ours(module):
         return of_optimizer_py(module, "muon")
     if not callable(create):
         raise UserError(
@@ -119,6 +126,10 @@ def of_file(module: ModuleType) -> Rule:
     return Rule(
         on_groups, all_parameters, recipe, {**settings}, list(defaults), takes_any, plugin=module
     )
+
+
+def is_like_ours(module: ModuleType) -> bool:
+    return any(hasattr(value, "muon_update") for value in vars(module).values())
 
 
 def of_torch(name: str) -> Rule:
@@ -160,7 +171,7 @@ def of_muon_subclass(cls: type[Optimizer]) -> Rule:
     defaults = defaults_of(cls)
     offered = MUONS | {"weight_decay": "weight_decay"}
     settings = {name: setting for name, setting in offered.items() if name in defaults}
-    return Rule(cls, True, "muon", {**settings}, list(defaults))
+    return Rule(cls, True, "muon", {**settings}, list(defaults), muon=cls)
 
 
 def of_class(cls: type[Optimizer], all_parameters: object) -> Rule:
@@ -236,12 +247,13 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 def own_defaults(rule: Rule) -> dict[str, object]:
     """The settings whose defaults stand in its optimizer.py, or that it needs for itself."""
-    muon = defaults_of(rule.ours.Muon)
-    betas = defaults_of(rule.ours.create_optimizer)["betas"]
-    found = {setting: muon[name] for name, setting in MUONS.items()}
-    found |= dict(zip(("beta1", "beta2"), cast(tuple, betas)))
-    found |= dict(learning_rate=muon["lr"], weight_decay=muon["weight_decay"])
-    return {name: value for name, value in found.items() if value != UNTUNED.get(name)}
+    factory = defaults_of(rule.ours.create_optimizer)
+    found = [(name, factory[name]) for name in ("learning_rate", *ADAMWS) if name in factory]
+    found += zip(("beta1", "beta2"), cast(tuple, factory["betas"]))
+    names = MUONS | {"lr": "learning_rate", "weight_decay": "weight_decay"}
+    for muon in filter(None, [loader.top_level("optimizer").Muon, rule.muon]):
+        found += [(names[name], x) for name, x in defaults_of(muon).items() if name in names]
+    return {name: x for name, x in found if x not in (UNTUNED.get(name), inspect.Parameter.empty)}
 
 
 def unused_settings(rule: Rule, args: Mapping) -> list[str]:
@@ -250,7 +262,7 @@ def unused_settings(rule: Rule, args: Mapping) -> list[str]:
     for argument, setting in rule.settings.items():
         if argument not in args:
             used |= {setting} if isinstance(setting, str) else set(setting)
-    if not rule.all_parameters or rule.create is None or hasattr(rule.create, "muon_update"):
+    if not rule.all_parameters or rule.muon:
         used.update(ADAMWS)
     elif not rule.finds_its_rate:
         used.add("adamw_learning_rate")
@@ -328,7 +340,7 @@ def their_optimizer(rule: Rule, ours: Optimizer, settings: Mapping, args: dict) 
     assert rule.create
     hidden = [plain(group) for group in ours.param_groups if group["use_muon"]]
     rest = [group for group in ours.param_groups if not group["use_muon"]]
-    if hasattr(rule.create, "muon_update"):
+    if rule.muon:
         groups = hidden + rest
     elif rule.all_parameters:
         has_own_rate = settings["adamw_learning_rate"] and not rule.finds_its_rate
@@ -339,9 +351,9 @@ def their_optimizer(rule: Rule, ours: Optimizer, settings: Mapping, args: dict) 
     try:
         theirs = rule.create(groups, lr=settings["learning_rate"], **args)
     except TypeError as error:
-        if not settings["optimizer_args"] and error.__traceback__.tb_next:  # type: ignore[union-attr]
+        if not settings["optimizer_args"] and not MISFIT.search(str(error)):
             raise  # a bug in the plug-in, whose author needs the traceback
-        raise UserError(f"{error}, with optimizer_args={settings['optimizer_args']}") from None
+        raise UserError(f"{error}: it is given lr and {args}") from None
     if not hasattr(theirs, "param_groups"):
         raise UserError(f"create must return a torch.optim.Optimizer, not {type(theirs).__name__}")
     if rule.all_parameters or not rest:

@@ -44,7 +44,7 @@ class Scope(dict):
 def run_config(path: Path, so_far: SoFar) -> ConfigFile:
     source = loader.decoded(loader.read_bytes(path), path)
     scope = Scope(so_far)
-    scope["__file__"] = str(path)
+    scope.update(vars(loader.new_module(path, path.parent)))
     try:
         tree = ast.parse(source, str(path))
         exec(compile(tree, str(path), "exec"), scope)
@@ -54,7 +54,6 @@ def run_config(path: Path, so_far: SoFar) -> ConfigFile:
     names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
     assigned = {node.id for node in names if isinstance(node.ctx, ast.Store)}
     read = {node.id for node in names if isinstance(node.ctx, ast.Load)}
-    values = {
-        n: value for n, value in scope.items() if not n.startswith("_") and not callable(value)
-    }
-    return ConfigFile(path, values, own_names=read | (values.keys() - assigned))
+    values = {name: value for name, value in scope.items() if not name.startswith("_")}
+    functions = {name for name, value in values.items() if callable(value)}
+    return ConfigFile(path, values, own_names=read | functions | (values.keys() - assigned))

@@ -39,10 +39,11 @@ def configure(
 
     def so_far(assigned: Values) -> Values:
         asked = merge([*(file.values for file in files), assigned])
-        choice = defaults_in(common) | readable(common, asked | flags)
+        chosen = readable(common, asked | flags)
+        choice = defaults_in(common) | chosen
+        unasked = defaults_for(cls, choice, chosen.get("max_iters"))
         schema = foreign | full_schema(common, choice)
-        max_iters = readable(common, asked | flags).get("max_iters")
-        return defaults_in(schema) | size_layer(choice, max_iters) | readable(schema, asked)
+        return defaults_in(foreign) | unasked | readable(schema, asked)
 
     for name in configs:
         files.append(run_config(find_file(name), so_far))
@@ -62,11 +63,7 @@ def configure(
         note(f"model={choice['model']} has no setting {', '.join(left_out)}: left out")
 
     edited = edited_defaults(common, choice)
-    table = {"per_optimizer": getattr(cls, "per_optimizer", {})}
-    usual = for_optimizer(choice, [defaults_in(schema) | table])
-    below = merge(
-        [usual, edited, size_layer(choice, asked.get("max_iters")), needs_of(choice), earlier]
-    )
+    below = merge([defaults_for(cls, choice, asked.get("max_iters")), earlier])
     if choice["size"] and "learning_rate" in asked and below["learning_rate"]:
         factor = asked["learning_rate"] / below["learning_rate"]
         asked.setdefault("adamw_learning_rate", factor * below["adamw_learning_rate"])
@@ -79,6 +76,15 @@ def configure(
     if not lost:
         return config
     return config.remarked("overridden", f"your defaults give way to {', '.join(lost)}")
+
+
+def defaults_for(cls: type, choice: Values, max_iters: int | None) -> Values:
+    """Every setting, as it stands for this model, optimizer and size if nothing else is asked."""
+    common = common_schema(cls)
+    table = {"per_optimizer": getattr(cls, "per_optimizer", {})}
+    usual = for_optimizer(choice, [defaults_in(full_schema(common, choice)) | table])
+    edited = edited_defaults(common, choice)
+    return merge([usual, edited, size_layer(choice, max_iters), needs_of(choice)])
 
 
 def common_schema(cls: type) -> Schema:
@@ -167,6 +173,7 @@ def for_optimizer(choice: Values, layers: list[Values]) -> Values:
             own = fallback
     expanded = []
     for layer in layers:
+        layer = dict(layer)
         table = layer.pop("per_optimizer", {})
         note_unknown_optimizers(set(table) - {own})
         expanded += [layer, table.get(own, table.get(fallback, {}))]
