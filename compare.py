@@ -37,7 +37,7 @@ from nanokimi.errors import UserError, plain_errors
 from nanokimi.notes import note
 from nanokimi.once import one_command
 from nanokimi.plugins import models, optimizers
-from nanokimi.run import diagnosis
+from nanokimi.run import causality, diagnosis
 from nanokimi.settings import Config, checks
 from train import Settings, train
 
@@ -243,7 +243,7 @@ def try_building(cfg: Config, data: Dataset) -> None:
     # The runs themselves are quiet, and have an eval_interval of their own.
     checks.note_idle_settings(as_trial(cfg, timed=True), model, n_ranks=1)
     with across.errors_at(f"model={cfg.model}"):
-        diagnosis.check_causal(model, vocab_size, cfg.block_size)
+        causality.check(model, vocab_size, cfg.block_size)
 
 
 # From the command line to the arms.

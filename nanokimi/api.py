@@ -25,7 +25,7 @@ from nanokimi.once import one_command
 from nanokimi.plugins import given, models
 from nanokimi.run import code, curves, folder, resume
 from nanokimi.run.changes import load_run
-from nanokimi.run.checkpoint import Checkpoint
+from nanokimi.run.checkpoint import Checkpoint, find_run
 from nanokimi.run.metrics import Metrics, read_metrics
 from nanokimi.settings import Config
 from nanokimi.settings import load as load_settings
@@ -258,7 +258,7 @@ def listed(setting: str, values: object) -> str:
 @contextmanager
 def run_folder_for(cfg: Config) -> Iterator[Path]:
     if cfg.out_dir or cfg.init_from == "resume":
-        yield folder.find_run(cfg.out_dir)
+        yield find_run(cfg.out_dir)
         return
     run = folder.make_new()  # at once, or a call in the same second could take its name
     try:

@@ -5,10 +5,11 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from nanokimi.errors import UserError
@@ -68,6 +69,20 @@ def flush(path: Path) -> None:
             os.fsync(handle)
         finally:
             os.close(handle)
+
+
+@contextmanager
+def locked(path: Path, refusal: str, reentrant: bool = False) -> Iterator[None]:
+    """Be the only writer, or refuse at once."""
+    lock = FileLock(path, timeout=0, is_singleton=reentrant)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(refusal) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def require_utf8(path: Path, flag: str) -> None:

@@ -13,7 +13,9 @@ from typing import Literal
 from nanokimi import plots, settings
 from nanokimi.errors import UserError, plain_errors
 from nanokimi.notes import note
-from nanokimi.run import curves, folder
+from nanokimi.outputs import is_a_run
+from nanokimi.run import curves
+from nanokimi.run.checkpoint import find_run
 from nanokimi.run.metrics import read_metrics
 from nanokimi.run.resume import saved_settings
 
@@ -57,8 +59,8 @@ def check_target(target: Path) -> None:
 def find_runs(names: list[str]) -> list[Path]:
     """Without a name, the newest run under out/."""
     runs = {}
-    for path in map(folder.find_run, names or [""]):
-        if folder.is_a_run(path):
+    for path in map(find_run, names or [""]):
+        if is_a_run(path):
             runs[path.resolve()] = path
         elif path.exists():  # out/* takes in more than runs
             note(f"{path} is not a run's folder: left out")

@@ -9,24 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from nanokimi.errors import UserError
 from nanokimi.files import file_hash, flush, rename, write_json
-
-
-@contextmanager
-def locked(path: Path, refusal: str, reentrant: bool = False) -> Iterator[None]:
-    """Be the only writer, or refuse at once."""
-    lock = FileLock(path, timeout=0, is_singleton=reentrant)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise UserError(refusal) from None
-    try:
-        yield
-    finally:
-        lock.release()
+from nanokimi.files import locked as locked
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from nanokimi.errors import UserError, plain_errors
 from nanokimi.minutes import Train
 from nanokimi.notes import muted, note
 from nanokimi.once import one_command
-from nanokimi.run import folder, resume
+from nanokimi.run import checkpoint, resume
 from nanokimi.settings import Config, checks, split_arguments, training
 from nanokimi.settings.flags import HELP
 from nanokimi.settings.schema import Values, describe
@@ -62,7 +62,7 @@ def load_settings(cls: type, configs: list[str], flags: Values, train: Train) ->
         return with_flags()
     if cfg.init_from == "resume":  # so the first command, with this flag added, goes on
         note("no effect: minutes (with init_from=resume, the run keeps its steps)")
-        saved = resume.saved_settings(folder.find_run(cfg.out_dir))
+        saved = resume.saved_settings(checkpoint.find_run(cfg.out_dir))
         return with_flags(max_iters=saved["max_iters"])
 
     minutes.check(cfg)

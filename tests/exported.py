@@ -48,7 +48,7 @@ def save(run, model, tokenizer, step=1):
     tokens = probe.fixed_tokens(model.config.vocab_size, model.config.block_size)
     logits = probe.logits_of(model, torch.tensor([tokens]))[0]
     meta["probe"] = asdict(probe.of_logits(tokens, logits))
-    checkpoint.save(run, meta, model, torch.optim.SGD(model.parameters()))
+    checkpoint.save(run, meta, model.state_dict(), {})
     return str(run)
 
 

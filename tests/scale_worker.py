@@ -22,7 +22,7 @@ import nanokimi
 import train
 from nanokimi import scale
 from nanokimi.errors import Interrupted, UserError
-from nanokimi.run import Run, checkpoint, report
+from nanokimi.run import Run, checkpoint, optimizer_probe, report
 
 LOOPBACK = dict(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 
@@ -125,6 +125,7 @@ def observed(cfg):
         mock.patch.object(scale.World, "place", placing),
         mock.patch.object(optimizer, "newton_schulz", newton_schulz),
         mock.patch.object(dist, "all_to_all_single", all_to_all_single),
+        mock.patch.object(optimizer_probe, "movements", lambda _: None),  # whose steps would count
         mock.patch.object(Run, "finish", finishing),
         register_optimizer_step_pre_hook(count_gradients),
     ):
@@ -136,10 +137,10 @@ def stopped(cfg, step, rank):
     """Only one rank gets the signal."""
     record = Run.record
 
-    def signalled(run, at, metrics):
+    def signalled(run, at, *rest):
         if (at, run.world.rank) == (step, rank):
             signal.raise_signal(signal.SIGTERM)
-        record(run, at, metrics)
+        record(run, at, *rest)
 
     with mock.patch.object(Run, "record", signalled):
         return observed(cfg)
@@ -197,11 +198,11 @@ def example(code):
     return [call.args[0] for call in printed.call_args_list]
 
 
-def with_a_full_disk(cfg, rank):
+def with_a_full_disk(cfg):
     save_file = checkpoint.save_file
 
     def until_full(tensors, path):
-        if dist.get_rank() == rank and checkpoint.steps(path.parents[2]):
+        if checkpoint.steps(path.parents[2]):
             raise OSError("No space left on device")
         save_file(tensors, path)
 

@@ -16,7 +16,7 @@ from data import baseline, kneser_ney, load_dataset
 from data.overlap import copied_share
 from nanokimi.errors import UserError
 from nanokimi.plugins import models
-from nanokimi.run import curves, diagnosis, sampling
+from nanokimi.run import causality, curves, diagnosis, sampling
 from nanokimi.settings import checks
 from train import train
 
@@ -129,7 +129,7 @@ def test_a_model_that_sees_later_tokens_is_refused(old, new, mode, tmp_path, cap
     shape = dict(vocab_size=20, block_size=16, n_embd=16, dropout=0.2)
     model = models.new_model(edited_model(tmp_path, old, new), shape)
     with pytest.raises(UserError, match=f"not causal: in {mode} mode") if mode else nullcontext():
-        diagnosis.check_causal(model, 20, 16)
+        causality.check(model, 20, 16)
     assert not capsys.readouterr().err
 
 
@@ -142,14 +142,14 @@ def test_a_model_that_sees_later_tokens_is_refused(old, new, mode, tmp_path, cap
 )
 def test_other_faults_that_the_check_meets_get_a_note(old, new, words, tmp_path, capsys):
     model = models.new_model(edited_model(tmp_path, old, new), dict(vocab_size=20, block_size=16))
-    diagnosis.check_causal(model, 20, 16)
+    causality.check(model, 20, 16)
     assert words in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", models.shipped())
 def test_the_shipped_models_are_causal(name, capsys):
     model = models.new_model(name, dict(vocab_size=65, block_size=64, n_layer=4, dropout=0.1))
-    diagnosis.check_causal(model, 65, 64)
+    causality.check(model, 65, 64)
     assert not capsys.readouterr().err
 
 

@@ -1,12 +1,14 @@
 import json
 from functools import partial
 
+import launches
 import pytest
 import torch
+from conftest import build_model, build_optimizer, configured
 from spectra import decaying, exact, relative_error
 
 import bench
-from nanokimi import launches
+from nanokimi import paths
 from optimizer import Muon
 
 
@@ -15,53 +17,43 @@ def test_the_plain_baseline_does_the_same_work_as_our_muon():
     ours[0].grad = plain[0].grad = G = decaying(40, 12)
     Muon(ours).step(), bench.plain_muon_step(plain, [torch.zeros(40, 12)])
     assert relative_error(plain[0], ours[0].detach()) < 1e-3
-    assert relative_error(bench.plain_newton_schulz(G.double()), exact(G)) < 1e-4
+    assert relative_error(paths.plain_newton_schulz(G.double()), exact(G)) < 1e-4
 
 
 def test_jobs_are_timed_without_their_first_call(monkeypatch):
     now, costs = [0.0], iter([9.0] + [0.25] * 99)
-    monkeypatch.setattr(bench.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(paths.time, "perf_counter", lambda: now[0])
     jobs = {
         "a": lambda: now.insert(0, now[0] + next(costs)),
         "b": lambda: now.insert(0, now[0] + 1),
     }
-    assert bench.seconds(jobs, torch.device("cpu")) == pytest.approx({"a": 0.25, "b": 1})
+    assert paths.seconds(list(jobs.values()), torch.device("cpu"), 2) == pytest.approx([0.25, 1])
 
 
 def test_every_table_is_printed_and_written(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(bench, "seconds", lambda jobs, *_: dict.fromkeys(jobs, 1.0))
-    monkeypatch.setattr(bench, "emulates_bf16", lambda device: True)  # or its rows take seconds
+    monkeypatch.setattr(paths, "seconds", lambda jobs, *_: [1.0] * len(jobs))
+    monkeypatch.setattr(bench, "total_memory", lambda device: 1e9)  # too little for GPT-2's blocks
     bench.bench(bench.BenchSettings(device="cpu", json=str(tmp_path / "bench.json")))
     results, out = json.loads((tmp_path / "bench.json").read_text()), capsys.readouterr().out
-    for title in ("training", "sampling", "newton_schulz", "optimizers", "launches"):
+    for title in ("training", "optimizers", "paths"):
         assert results[title] and f"\n{title}\n" in out
-    assert all(0 < row["error"] < 1e-3 for row in results["newton_schulz"])
+    assert {row["model"] for row in results["optimizers"]} == {"small, with experts"}
+    assert all(row["error"] < 1e-3 for row in results["paths"])
     assert max(map(len, out.splitlines()[1:])) <= 80
 
-    counts = {row["part"]: row for row in results["launches"]}
-    assert counts["optimizer"]["launches"] <= 70 < counts["optimizer, torch back end"]["launches"]
-    assert counts["optimizer"]["launches"] + counts["QK-Clip and balancing"]["launches"] <= 120
-    assert not any(row["reads"] for row in counts.values())
 
-
-def test_a_cpu_with_bf16_units_is_shown_their_error(monkeypatch):
-    monkeypatch.setattr(bench, "seconds", lambda jobs, *_: dict.fromkeys(jobs, 1.0))
-    monkeypatch.setattr(bench, "emulates_bf16", lambda device: False)
-    rows = bench.time_newton_schulz((1, 48, 96), torch.device("cpu"), peak=1.0)
-    errors = {row["back end"]: row["error"] for row in rows}
-    assert errors["plain fp32"] < 1e-3 and 0.01 < errors["plain bf16"] < 0.3
-
-
-def test_a_4_gb_card_skips_what_it_cannot_hold(monkeypatch, capsys):
-    def time_optimizers(name, shapes, device):
-        if "384" in name:  # the estimate can be wrong
-            raise torch.OutOfMemoryError
-        return [name]
-
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (3.2e9, 4e9))
-    monkeypatch.setattr(bench, "time_optimizers", time_optimizers)
-    assert bench.bench_optimizers(torch.device("cuda")) == ["small, with experts"]
-    assert "skipping 6 GPT-2 blocks of 2048" in capsys.readouterr().err
+def test_a_gpus_step_reads_nothing_back_and_its_optimizer_launches_little():
+    cfg = configured("config/shakespeare_gpu.py").replace(ns_backend="triton")
+    with torch.device("meta"):
+        model = build_model(cfg, 65)
+        tokens = torch.zeros(cfg.batch_size, cfg.block_size, dtype=torch.long)
+    optimizer = build_optimizer(model, cfg)
+    assert count(lambda: model(tokens, tokens)[1].backward())[1] == 0
+    with launches.stand_in_kernels():
+        count(optimizer.step)  # which also makes its state
+        stepping = count(optimizer.step)
+    clipping = count(lambda: model.after_step(cfg.qk_clip, cfg.balance_rate))
+    assert stepping[0] <= 70 and clipping[0] <= 50 and stepping[1] == clipping[1] == 0
 
 
 def count(job):

@@ -9,14 +9,14 @@ from torch.torch_version import TorchVersion
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from config.models import k3
-from nanokimi import check, device
+from nanokimi import check, device, paths
 from nanokimi.errors import UserError
 
 
 def run_only(monkeypatch, *names, dtype="auto"):
-    all_checks = check.all_checks
+    all_paths = paths.all_paths
     monkeypatch.setattr(
-        check, "all_checks", lambda world: [x for x in all_checks(world) if x.name in names]
+        paths, "all_paths", lambda world: [x for x in all_paths(world) if x.name in names]
     )
     check.main(check.CheckSettings(device="cpu", dtype=dtype))
 
@@ -28,7 +28,7 @@ def test_a_cpu_passes_and_so_does_a_graph(monkeypatch, capsys):
     assert torch.__version__ in machine and "GB" in machine
     not_ok = [line for line in lines.splitlines() if "ok: error" not in line]
     assert len(not_ok) == 2 and all("kernel" in x and "skipped" in x for x in not_ok)
-    assert [graph.replays for graph in seen.graphs] == [3, 3]
+    assert [graph.replays for graph in seen.graphs] == [4, 4]
 
 
 def test_half_precision_passes_unless_its_mask_leaks(monkeypatch, capsys):

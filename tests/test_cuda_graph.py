@@ -1,8 +1,7 @@
-"""--cuda_graph, with a stand-in for CUDA, and the warm-up that keeps compiling off the clock."""
+"""--cuda_graph, with a stand-in for CUDA, and the clock that leaves compiling out."""
 
 import random
 import time
-from collections import deque
 from pathlib import Path
 
 import cuda_stand_in
@@ -11,7 +10,6 @@ import torch
 from conftest import TINY, build_model, command, weights_of, world_of
 from conftest import k2 as model
 from conftest import optimizer_py as optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from nanokimi import scale
 from nanokimi.errors import UserError
@@ -182,63 +180,22 @@ def test_one_line_says_where_it_has_no_effect(tiny, capsys, monkeypatch):
     assert not graphs.if_asked_for(world) and "torchrun" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["soap", "schedulefree.AdamWScheduleFree"])
-def test_compiling_is_off_the_clock_and_every_step_is_on_it(tiny, monkeypatch, capsys, name):
-    """On a pretend clock, the first pass of a shape and the first two updates cost 1000."""
-    plain = tiny("plain", optimizer=name, **HARD)
-    train(plain)
+def test_a_step_that_compiles_counts_as_the_median_one(tiny, monkeypatch, capsys):
+    """On a pretend clock, a pass costs 1, and the first of each shape 1000."""
     costs, compiled = [], set()
     real_forward = model.Kimi.forward
 
-    def cost(work):
-        costs.append(1 if work in compiled else 1000)
-        compiled.add(work)
-
     def forward(self, idx, *args):
         if self.training and torch.is_grad_enabled():
-            cost(idx.shape)
+            costs.append(1 if idx.shape in compiled else 1000)
+            compiled.add(idx.shape)
         return real_forward(self, idx, *args)
 
-    def update(optimizer, *_):
-        weights = [p for group in optimizer.param_groups for p in group["params"]]
-        steps[optimizer] = steps.get(optimizer, 0) + 1
-        cost((type(optimizer), len(weights), min(2, steps[optimizer])))
-
-    steps = {}
     monkeypatch.setattr(time, "perf_counter", lambda: sum(costs))
     monkeypatch.setattr(model.Kimi, "forward", forward)
     monkeypatch.setattr(model.Kimi, "compile", lambda self: None)
-    warmed = plain.replace(out_dir=tiny("warmed").out_dir, compile=True)
-    with register_optimizer_step_post_hook(update):
-        seconds = train(warmed)["train_seconds"]
-    updates = sum(n for n in steps.values() if n == 4)
-    assert updates and seconds == 4 * 2 + updates
+    cfg = tiny(max_iters=17, short_context_fraction=0.8, eval_interval=1, compile=True, quiet=False)
+    assert train(cfg)["train_seconds"] == 17 and sum(costs) == 2015
+    seconds = [line["train_seconds"] for line in read_metrics(Path(cfg.out_dir))]
+    assert seconds == sorted(seconds) and seconds[11] == 12
     assert capsys.readouterr().err.count("compiling") == 1
-    assert_same_run(warmed, plain)
-
-
-@pytest.mark.parametrize("container", [list, deque, set])
-def test_the_warm_up_leaves_nothing_in_what_a_model_collects(tiny, monkeypatch, container):
-    class Collects(model.Kimi):
-        def __init__(self, config):
-            super().__init__(config)
-            self.draws = container()
-            self.register_buffer("links", torch.eye(2).to_sparse(), persistent=False)
-
-        def forward(self, *args):
-            if self.training:
-                (self.draws.add if container is set else self.draws.append)(random.random())
-            return super().forward(*args)
-
-        def after_step(self, *args):
-            return super().after_step(*args) | {"drawn": sum(self.draws)}
-
-        def compile(self):
-            pass
-
-    monkeypatch.setattr(model, "Model", Collects)
-    random.seed(1)
-    train(plain := tiny("plain", max_iters=1))
-    random.seed(1)
-    train(warmed := tiny("warmed", max_iters=1, compile=True))
-    assert_same_run(warmed, plain)

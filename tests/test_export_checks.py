@@ -105,8 +105,8 @@ def cap_the_logits(model):
     ("edit", "cause"),
     [
         (add_a_gate, r"no place for the weight blocks\.0\.attn\.gate"),
-        (widen_a_layer, r"down_proj.weight is \(16, 40\) where DeepSeek-V3's is \(16, 32\)"),
-        (drop_a_norm, "model.norm.weight is absent"),
+        (widen_a_layer, "not DeepSeek-V3.*shape"),
+        (drop_a_norm, "not DeepSeek-V3.*model.norm.weight"),
         (diverge, "not finite"),
         (cap_the_logits, "other logits"),
     ],
@@ -138,15 +138,9 @@ def test_a_run_without_a_probe_is_held_to_model_py(tmp_path, monkeypatch, capsys
     assert "assumes that model.py" in capsys.readouterr().err
     with monkeypatch.context() as patch:
         patch.setattr(model_py, "swiglu", relu_squared)
-        assert_refused(run, tmp_path, "If model.py was edited after this run, restore it")
+        assert_refused(run, tmp_path, "today's model.py gives other logits")
     monkeypatch.setattr(model_py, "RMSNorm", torch.nn.LayerNorm)  # which has a bias too
-    assert_refused(run, tmp_path, "If model.py was edited after this run, restore it")
-
-
-def test_a_plug_in_without_a_probe_is_refused(tmp_path):
-    saved = checkpoint.find(save(tmp_path / "run", random_model(BYTES, **SMALL), BYTES))
-    checkpoint.write_meta(saved.path, saved.meta | {"probe": None, "settings": {"model": "a.py"}})
-    assert_refused(tmp_path / "run", tmp_path, "model=a.py and has no probe")
+    assert_refused(run, tmp_path, "its weights do not fit")
 
 
 def test_a_checkpoint_that_training_replaces_meanwhile_gives_way_to_the_new_one(

@@ -10,7 +10,7 @@ from exported import SMALL, random_model, save
 
 from data import tokenizer as tokenizers
 from nanokimi.errors import UserError
-from nanokimi.export import ExportSettings, destination, export
+from nanokimi.export import ExportSettings, command, destination, export
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_a_failed_export_leaves_nothing(error, to, run, tmp_path, monkeypatch):
 
     (tmp_path / "empty").mkdir()
     before = set(tmp_path.rglob("*"))
-    monkeypatch.setattr(destination, "save_file", fail)
+    monkeypatch.setattr(command, "save_file", fail)
     with pytest.raises(UserError if isinstance(error, OSError) else KeyboardInterrupt):
         export(ExportSettings(run, to=str(tmp_path / to)))
     assert set(tmp_path.rglob("*")) == before
@@ -143,30 +143,18 @@ def states_on_the_way(run, home, to, monkeypatch):
 @pytest.mark.parametrize("to", ["hf", "m.gguf"])
 def test_a_killed_export_can_be_run_again(to, run, tmp_path, monkeypatch):
     states = states_on_the_way(run, tmp_path / "whole", to, monkeypatch)
-    assert len(states) >= 8
+    assert len(states) >= 4
     for state in states:
-        if (state / "hf/config.json").exists():  # what looks like a model is one
-            assert len(list(state.glob("hf/[!.]*"))) == 4
-        export(ExportSettings(run, to=str(state / to)))
-        assert contents(state) == contents(tmp_path / "whole")
+        if (state / to).exists():  # then it is whole
+            assert contents(state).items() >= contents(tmp_path / "whole").items()
+        else:
+            export(ExportSettings(run, to=str(state / to)))
+            assert contents(state) == contents(tmp_path / "whole")
 
 
-def test_a_file_edited_after_a_kill_is_kept(run, tmp_path, monkeypatch):
-    last = states_on_the_way(run, tmp_path / "whole", "hf", monkeypatch)[-1]
-    (last / "hf/config.json").write_text("mine")
-    before = contents(last)
-    with pytest.raises(UserError, match=r"holds config\.json"):
-        export(ExportSettings(run, to=str(last / "hf")))
-    assert contents(last) == before
-
-
-def test_what_arrives_during_an_export_is_kept(run, tmp_path):
-    place = destination.Destination(tmp_path / "m.gguf", is_file=True)
-    with pytest.raises(UserError, match="exists"), place.writing(["m.gguf"]) as draft:
-        (draft / "m.gguf").write_text("ours")
-        with pytest.raises(UserError, match="another export"):
-            export(ExportSettings(run, to=str(place.path)))
-        assert (draft / "m.gguf").read_text() == "ours"
-        place.path.write_text("mine")
-    assert place.path.read_text() == "mine"
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.gguf", "run"]
+def test_what_arrives_during_an_export_is_kept(tmp_path):
+    target = tmp_path / "m.gguf"
+    with pytest.raises(UserError, match="exists"), destination.writing(target) as draft:
+        draft.write_text("ours")
+        target.write_text("mine")
+    assert contents(tmp_path) == {Path("m.gguf"): b"mine"}

@@ -166,6 +166,7 @@ NORM = "    X = X / torch.linalg.matrix_norm(X, keepdim=True).clamp(min=1)\n"
         ("X = a * X + B @ X", "X = a * X + 1.00001 * B @ X"),
         ("for a, b, c in triples:", "for a, b, c in triples[:4]:"),
         (NORM, "    X[:, 12:] = 0\n" + NORM),  # which no smaller matrix shows
+        (NORM, "    X = X / X.norm()\n"),  # nor a lone one
     ],
 )
 def test_an_edited_loop_runs_as_written_and_one_line_says_so(

@@ -6,11 +6,21 @@ from graphlib import TopologicalSorter
 
 from conftest import ROOT
 
-PLUMBING = {"decoding", "errors", "files", "notes", "once", "outputs", "plots", "publish"}
+PLUMBING = {
+    "decoding",
+    "errors",
+    "files",
+    "notes",
+    "once",
+    "outputs",
+    "packing",
+    "plots",
+    "publish",
+}
 LAYERS = [  # from the top; those in one set do not import each other
     {"__init__", "__main__"},
     {"check", "evaluate", "plot", "model", "optimizer"},
-    {"api"},
+    {"api", "paths"},
     {"comparison", "export", "inspection"},
     {"start"},
     {"minutes"},
@@ -18,7 +28,7 @@ LAYERS = [  # from the top; those in one set do not import each other
     {"run"},
     {"settings"},
     {"plugins"},
-    {"scale", "launches"},
+    {"scale"},
     {"backend"},
     {"kernel", "device", "loader"},
     PLUMBING,

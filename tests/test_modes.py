@@ -11,8 +11,8 @@ from stopping import stopped_and_resumed
 import nanokimi
 import train
 from data import dataset_for
+from nanokimi import packing
 from nanokimi.run import checkpoint
-from nanokimi.scale import packing
 
 # It trains as SGD does, and evaluates the running mean of the weights. Its switch of modes
 # rounds the weights and the state alike.
@@ -54,9 +54,9 @@ def test_the_eval_weights_are_validated_and_saved(tiny, averaging, monkeypatch):
     heads = []
     record = train.Run.record
 
-    def watch(run, step, values):
+    def watch(run, *arguments):
         heads.append(run.model.head.weight.detach().clone())
-        record(run, step, values)
+        record(run, *arguments)
 
     monkeypatch.setattr(train.Run, "record", watch)
     cfg = tiny(eval_interval=5, **averaging)

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -20,10 +21,6 @@ from nanokimi.run.metrics import read_metrics
 from train import train
 
 links = pytest.mark.skipif(os.name != "posix", reason="needs links")
-
-
-class Killed(BaseException):
-    pass
 
 
 @pytest.fixture
@@ -62,36 +59,35 @@ def test_overwriting_keeps_the_old_run_until_the_new_one_has_saved(cfg, tmp_path
     assert contents(cfg.out_dir) == before
 
 
-def test_a_kill_at_any_rename_while_overwriting_leaves_one_whole_run(cfg, tmp_path, monkeypatch):
-    old = shutil.copytree(cfg.out_dir, tmp_path / "old")
-    new = cfg.replace(overwrite=True, seed=2, max_iters=1)
-    found = []
-    for survived in range(99):
-        shutil.rmtree(cfg.out_dir), shutil.copytree(old, cfg.out_dir)
-        calls = iter(range(survived))
+@pytest.mark.parametrize("learning_rate", [0.02, 1e9], ids=["saves", "diverges"])
+def test_a_kill_at_any_moment_of_overwriting_leaves_one_whole_run(
+    cfg, tmp_path, monkeypatch, learning_rate
+):
+    def held(run):
+        found = contents(run).items()
+        return {path.relative_to(run): x for path, x in found if "unfinished" not in str(path)}
 
-        def dying(rename, calls=calls):
-            def renamed(*paths):
-                if next(calls, None) is None:
-                    raise Killed
-                return rename(*paths)
+    def copying(function):
+        def wrapper(*arguments, **options):
+            killed.append(shutil.copytree(run, tmp_path / f"killed-{len(killed)}"))
+            return function(*arguments, **options)
 
-            return renamed
+        return wrapper
 
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "replace", dying(os.replace))
-            patch.setattr(os, "rename", dying(os.rename))
-            try:
-                train(new)
-                break
-            except Killed:
-                pass
-        result = resume(cfg)
-        run = nanokimi.load(cfg.out_dir)
-        found.append((run.settings["seed"], result["step"], steps(cfg), len(run.metrics)))
-        assert found[-1] in [(1337, 6, [6], 2), (2, 1, [1], 1)]
-    assert found[0][0] == 1337 and found[-1][0] == 2
-    assert sorted(os.listdir(cfg.out_dir)) == sorted(os.listdir(old))
+    run, killed = Path(cfg.out_dir), []
+    old = held(run)
+    with monkeypatch.context() as patch, suppress(Diverged):
+        for name in ("replace", "rename", "unlink"):
+            patch.setattr(os, name, copying(getattr(os, name)))
+        train(cfg.replace(overwrite=True, seed=2, max_iters=1, learning_rate=learning_rate))
+
+    seeds = [checkpoint.find(state).settings["seed"] for state in [*killed, run]]
+    assert seeds == sorted(seeds, reverse=True) and len(killed) > 20
+    assert seeds[-1] == (2 if learning_rate < 1 else 1337)
+    assert all(held(state) == old for state, seed in zip(killed, seeds) if seed == 1337)
+    for state in [state for state, seed in zip(killed, seeds) if seed == 2][::4]:
+        assert resume(cfg.replace(out_dir=state))["step"] == 1
+        assert held(state).keys() == held(run).keys()
 
 
 @links

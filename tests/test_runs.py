@@ -42,10 +42,10 @@ def assert_same_run(a, b):
 def stop_at(monkeypatch, step, number=signal.SIGINT):
     record = Run.record
 
-    def signalled(run, at, metrics):
+    def signalled(run, at, *rest):
         if at == step:
             signal.raise_signal(number)
-        record(run, at, metrics)
+        record(run, at, *rest)
 
     monkeypatch.setattr(Run, "record", signalled)
 
@@ -98,14 +98,14 @@ def train_until_killed(cfg, signal_file, in_save):
 
 
 @posix
-def test_twenty_sigkills_change_nothing(tiny, tmp_path):
+def test_thirty_sigkills_change_nothing(tiny, tmp_path):
     shared = dict(dropout=0.1, log_interval=1, eval_interval=7, checkpoint_interval=2)
-    shared |= dict(max_iters=160, eval_tokens=64)
+    shared |= dict(max_iters=240, eval_tokens=64)
     straight, killed = tiny("straight", **shared), tiny("killed", **shared)
-    context = multiprocessing.get_context("forkserver")  # imports torch once, not twenty times
+    context = multiprocessing.get_context("forkserver")  # imports torch once, not thirty times
     context.set_forkserver_preload(["torch._dynamo", "pytest", "numpy", "tqdm"])
     rng, torn_saves = random.Random(0), 0
-    for kill in range(20):
+    for kill in range(30):
         cfg, ready = killed.replace(init_from="resume") if kill else killed, tmp_path / f"{kill}"
         child = context.Process(target=train_until_killed, args=(cfg, ready, kill % 2))
         child.start()

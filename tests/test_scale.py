@@ -147,7 +147,6 @@ def test_three_ranks_resume_on_fewer_at_any_stage(hard, ranks, saved, size, stag
     for stop in ranks[3](stopped, moved, 2, 1):
         assert isinstance(stop, Interrupted) and "saved step 2" in str(stop)
         assert "torchrun --nproc_per_node=3 " in str(stop)
-    assert len(list(checkpoint.find(moved.out_dir).path.glob("*.safetensors"))) == 6
     ranks[size](observed, moved.replace(init_from="resume", zero_stage=stage))
     assert_same(moved, alone)
 
@@ -405,10 +404,10 @@ def test_a_plug_in_gets_whole_matrices_or_is_refused(hard, ranks, tmp_path):
         observed(hard("small", optimizer=str(path), first_moment_dtype="float8"))
 
 
-def test_a_missing_or_damaged_shard_is_named(hard, ranks):
+def test_a_missing_or_damaged_file_is_named_on_every_rank(hard, ranks):
     cfg = hard("run", zero_stage=3, max_iters=1)
     ranks[3](observed, cfg)
-    for name in ("model-2.safetensors", "optimizer-1.safetensors"):
+    for name in ("model.safetensors", "optimizer.safetensors"):
         path = checkpoint.find(cfg.out_dir).path / name
         whole = path.read_bytes()
         for damaged in [whole[:-1] + bytes([whole[-1] ^ 1]), whole[:20], None]:
@@ -421,9 +420,9 @@ def test_a_missing_or_damaged_shard_is_named(hard, ranks):
         path.write_bytes(whole)
 
 
-def test_one_ranks_full_disk_stops_all_and_leaves_a_whole_checkpoint(hard, ranks):
+def test_a_full_disk_stops_all_ranks_and_leaves_a_whole_checkpoint(hard, ranks):
     alone, starved = hard("alone"), hard("starved", zero_stage=1, checkpoint_interval=1)
-    for error in ranks[3](with_a_full_disk, starved, 2):
+    for error in ranks[3](with_a_full_disk, starved):
         assert isinstance(error, UserError) and "No space left" in str(error)
     assert os.listdir(Path(starved.out_dir, "checkpoints")) == ["step-000001"]
     observed(alone), ranks[2](observed, starved.replace(init_from="resume"))

@@ -14,9 +14,9 @@ from torch import nn
 
 from nanokimi import MasterWeights, Muon, shard_muon
 from nanokimi.errors import UserError
+from nanokimi.packing import pack
 from nanokimi.run import checkpoint, report
 from nanokimi.scale.moments import FP8, from_fp8, round_stochastically, to_fp8
-from nanokimi.scale.packing import pack
 from nanokimi.settings.checks import with_widths
 from train import train
 
@@ -78,18 +78,18 @@ def test_a_slow_average_does_not_stall(tiny, first):
         assert (state[name] / target).mean() == pytest.approx(1 - 0.999**1000, rel=0.02)
 
 
-def test_small_moments_take_the_bytes_they_should_in_memory_and_on_disk(tiny):
-    def saved(name, **changes):
-        cfg = tiny(name, n_embd=32, max_iters=1, **changes)
-        held = train(cfg)["optimizer_bytes"]
-        tensors = load_file(checkpoint.find(cfg.out_dir).path / "optimizer.safetensors")
-        assert held == sum(t.nbytes for t in tensors.values())
-        return [sum(t.nbytes for k, t in tensors.items() if w in k) for w in ("momentum", "_sq")]
+def test_small_moments_take_the_bytes_they_should(tiny):
+    def held(name, **changes):
+        return train(tiny(name, n_embd=32, max_iters=1, **changes))["optimizer_bytes"]
 
-    momentum, squares = saved("fp32")
-    assert saved("bf16", first_moment_dtype="bfloat16") == [momentum / 2, squares]
-    small = saved("fp8", first_moment_dtype="float8", second_moment_dtype="bfloat16")
-    assert 0.25 < small[0] / momentum <= 0.27 and small[1] == squares / 2
+    whole = held("fp32")
+    tensors = load_file(checkpoint.find(tiny("fp32").out_dir).path / "optimizer.safetensors")
+    assert whole == sum(t.nbytes for t in tensors.values())
+    squares = sum(t.nbytes for key, t in tensors.items() if "_sq" in key)
+    means = whole - squares
+    assert held("bf16", first_moment_dtype="bfloat16") == means / 2 + squares
+    small = held("fp8", first_moment_dtype="float8", second_moment_dtype="bfloat16")
+    assert 0.25 < (small - squares / 2) / means <= 0.27
 
 
 def test_every_memory_setting_may_change_on_resuming(tiny, capsys):
@@ -116,7 +116,7 @@ def test_a_bf16_moment_resumes_in_fp32(tiny, moment):
 
 @pytest.mark.parametrize("key", [(2, 3), torch.ones(1)], ids=["tuple", "tensor"])
 def test_state_that_could_not_be_read_back_is_refused_by_name(key):
-    with pytest.raises(UserError, match="cannot save the optimizer's 0/cache"):
+    with pytest.raises(UserError, match="cannot save 0/cache"):
         pack({"cache": {key: 1}}, "0", {})
 
 

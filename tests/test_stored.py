@@ -64,6 +64,11 @@ def test_a_run_of_b8fed38_opens_and_resumes_with_the_cache_gone(stored, name):
     assert_resumes(name, **named)
 
 
+def test_the_fp8_shards_of_three_ranks_open_and_resume_on_one(stored):
+    assert_opens("shards")
+    assert_resumes("shards", first_moment_dtype="float32")
+
+
 def test_a_run_of_b8fed38_works_with_its_own_copy_of_the_model(stored):
     assert_opens("speedrun", model="speedrun/code/speedrun.py")
     assert_resumes("speedrun", model="speedrun/code/speedrun.py")

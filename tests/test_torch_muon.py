@@ -10,7 +10,7 @@ from spectra import relative_error
 from torch import nn
 
 from nanokimi import MasterWeights, Muon, shard_muon
-from nanokimi.scale.packing import pack, unpack
+from nanokimi.packing import pack, unpack
 
 SHAPES = [(12, 30), (30, 12)]
 BF16_ERROR = 0.05  # torch iterates in bf16

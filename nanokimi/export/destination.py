@@ -1,127 +1,86 @@
-"""Where an export goes. It replaces nothing, and a killed export can simply be run again.
+"""Where an export goes. It replaces nothing, and a killed export can simply be run again."""
 
-The files are written in a hidden draft folder beside their final place, and then moved there.
-"""
-
-import json
+import glob
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from nanokimi.errors import UserError
-from nanokimi.export.tokenizer import Json
-from nanokimi.export.weights import Tensors
-from nanokimi.files import require_utf8
-from nanokimi.publish import Ledger, drafting, locked, publish
+from nanokimi.files import flush, rename, require_utf8
 
 DRAFT = ".unfinished-export"
-# All that a draft holds:
-FILES = "files"  # a folder of the files being written
-LEDGER = "written.json"
-LOCK = "lock"
 
 
-@dataclass(frozen=True)
-class Destination:
-    path: Path  # with every link followed
-    is_file: bool  # one GGUF file, or else a folder
+def is_gguf(target: Path) -> bool:
+    return target.name.lower().endswith(".gguf")
 
-    @property
-    def folder(self) -> Path:
-        return self.path.parent if self.is_file else self.path
 
-    @property
-    def draft(self) -> Path:
-        return self.folder / (f".{self.path.name}{DRAFT}" if self.is_file else DRAFT)
+def destination_for(to: str, run: Path) -> Path:
+    """With every link followed."""
+    if not to.strip():
+        raise UserError("name the folder or file to write, as in --to=my-model or --to=model.gguf")
+    target = Path(os.path.realpath(os.path.expanduser(to)))
+    require_utf8(target, "--to")
+    if is_gguf(target) and find_spec("gguf") is None:
+        raise UserError("writing a GGUF file needs the gguf package: pip install gguf")
+    # Training deletes what is in there, and could take a folder called step-N for its own.
+    checkpoints = run.parent if run.parent.name == "checkpoints" else run / "checkpoints"
+    if target.is_relative_to(checkpoints.resolve()):
+        raise UserError(f"{checkpoints} is for a run's checkpoints: choose a --to outside it")
+    with blamed(target):
+        check_free(target)
+    return target
 
-    @property
-    def ledger(self) -> Ledger:
-        return Ledger(self.draft / LEDGER)
 
-    def check(self) -> None:
-        """Refuse a place that is taken, or that cannot be written."""
-        require_utf8(self.path, "--to")
-        with self._blamed():
-            in_draft = {path.name for path in self.draft.glob("[!.]*")}
-            if self.draft.is_symlink() or in_draft - {FILES, LEDGER, LOCK}:
-                raise FileExistsError(f"{self.draft} is in the way")
-            if self.is_file and self.path.exists() and not self._moved_files():
-                raise UserError(
-                    f"{self.path} exists, and export replaces nothing: choose another --to"
-                )
-            if not self.is_file and self.path.exists():
-                others = set(self.path.iterdir()) - {self.draft, *self._moved_files()}
-                if others:
-                    raise UserError(
-                        f"{self.path} holds {min(others).name}, and export replaces nothing: "
-                        "choose another --to"
-                    )
-            nearest = next(path for path in self.draft.parents if os.path.lexists(path))
-            if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-                raise PermissionError(f"{nearest} is not a folder that you can write in")
+def check_free(target: Path) -> None:
+    if not target.exists():
+        nearest = next(path for path in target.parents if path.exists())
+        if not nearest.is_dir():
+            raise NotADirectoryError(f"{nearest} is not a folder")
+    elif is_gguf(target) or not target.is_dir():
+        raise UserError(f"{target} exists, and export replaces nothing: choose another --to")
+    elif others := [path.name for path in target.iterdir() if DRAFT not in path.name]:
+        raise UserError(
+            f"{target} holds {min(others)}, and export replaces nothing: choose another --to"
+        )
 
-    @contextmanager
-    def writing(self, names: list[str]) -> Iterator[Path]:
-        """Yield a folder to write the files `names` in, then move them into place in that order."""
-        self.check()
-        with self._blamed(), self._locked_draft(), drafting(self.draft / FILES) as files:
-            yield files
-            self.check()  # writing took time
-            self._remove_moved_files()
-            try:
-                publish([files / name for name in names], self.folder, self.ledger)
-            except BaseException:
-                self._remove_moved_files()
-                raise
 
-    @contextmanager
-    def _locked_draft(self) -> Iterator[None]:
-        """Afterwards, remove the draft and any folder that was made for it and is still empty."""
-        new_folders = [path for path in self.draft.parents if not path.exists()]
-        self.draft.mkdir(parents=True, exist_ok=True)
-        in_use = f"another export is writing {self.path}: choose another --to"
-        keep_draft = True  # it may be that other export's
+@contextmanager
+def writing(target: Path) -> Iterator[Path]:
+    """Yield a hidden path to write the file or the folder at, which then becomes the target.
+
+    An empty folder is filled, not replaced: it may be private, a mount or the current one.
+    """
+    with blamed(target):
+        home = target if target.is_dir() else target.parent
+        prefix = f".{target.name}{DRAFT}-"
+        for stale in home.glob(f"{glob.escape(prefix)}*"):  # what a kill left
+            shutil.rmtree(stale)
+        scratch = home / f"{prefix}{os.getpid()}"
+        scratch.mkdir(parents=True)
         try:
-            with locked(self.draft / LOCK, in_use):
-                keep_draft = bool(self._moved_files())  # the next try will need their ledger
-                yield
-                keep_draft = False
+            draft = scratch / target.name
+            yield draft
+            for path in scratch.rglob("*"):
+                flush(path)
+            check_free(target)  # writing took time
+            if home == target:  # config.json comes last, as it is what makes the folder a model
+                for path in sorted(draft.iterdir(), reverse=True):
+                    rename(path, target / path.name)
+            else:
+                rename(draft, target)
         finally:
-            if not keep_draft:
-                shutil.rmtree(self.draft, ignore_errors=True)
-            for path in new_folders:
-                with suppress(OSError):
-                    path.rmdir()
-
-    @contextmanager
-    def _blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"could not write {self.path}: {error}. Choose another --to") from None
-
-    def _moved_files(self) -> list[Path]:
-        """What an export that did not finish has moved into place, and nobody has changed since."""
-        paths = [self.path] if self.is_file else self.folder.iterdir()
-        return [path for path in paths if self.ledger.has(path)]
-
-    def _remove_moved_files(self) -> None:
-        for path in self._moved_files():
-            path.unlink()
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
-def write_folder(folder: Path, files: dict[str, Json], weights: Tensors) -> None:
-    """An empty folder is filled, not replaced: it may be private, a mount or the current one."""
-    # config.json comes last, as it is what makes the folder a model.
-    names = sorted(["model.safetensors", *files], key=lambda name: name == "config.json")
-    with Destination(folder, is_file=False).writing(names) as draft:
-        for name, value in files.items():
-            (draft / name).write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
-        save_file(weights, draft / "model.safetensors", {"format": "pt"})
-        shutil.copymode(draft / "config.json", draft / "model.safetensors")  # it was made private
+@contextmanager
+def blamed(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"could not write {target}: {error}. Choose another --to") from None

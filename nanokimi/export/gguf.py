@@ -9,7 +9,8 @@ import torch
 from nanokimi.errors import UserError
 from nanokimi.export.gguf_tokenizer import Vocabulary, vocabulary
 from nanokimi.export.tokenizer import Json
-from nanokimi.export.weights import Tensors
+from nanokimi.notes import note
+from nanokimi.packing import Tensors
 
 MAX_LAYERS = 512
 MAX_EXPERTS = 512
@@ -36,6 +37,16 @@ def write(path: Path, config: Json, weights: Tensors, tokenizer: Json) -> None:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
+    if tokenizer["name"] == "bpe":
+        note(
+            "llama.cpp lacks the word pattern of the bpe tokenizer, so it may split an uncommon "
+            "run of whitespace, digits or punctuation in a prompt into other tokens"
+        )
+    if tokenizer["eot"] is None:
+        note(
+            "llama.cpp needs an end-of-text token, so the file has one that the run lacks; "
+            "its --ignore-eos keeps it from being drawn"
+        )
 
 
 def _check_limits(config: Json) -> None:

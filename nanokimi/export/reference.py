@@ -9,22 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanokimi.export.tokenizer import Json
-from nanokimi.export.weights import Tensors
-
-Shapes = dict[str, tuple[int, ...]]
+from nanokimi.packing import Tensors
 
 
 def logits(config: Json, weights: Tensors, tokens: list[int]) -> Tensor:
-    """(T, vocab_size)"""
+    """(T, vocab_size). A weight that is missing, or not as wide as the config says, raises."""
     eps = config["rms_norm_eps"]
-    x = weights["model.embed_tokens.weight"][tokens]  # (T, C)
+    table = weights["model.embed_tokens.weight"].view(config["vocab_size"], config["hidden_size"])
+    x = table[tokens]  # (T, C)
     for i in range(config["num_hidden_layers"]):
         layer = _under(f"model.layers.{i}.", weights)
         normed = _norm(x, layer["input_layernorm.weight"], eps)
         x = x + _attention(normed, _under("self_attn.", layer), config)
         normed = _norm(x, layer["post_attention_layernorm.weight"], eps)
         if i < config["first_k_dense_replace"]:
-            x = x + _mlp(normed, _under("mlp.", layer))
+            x = x + _mlp(normed, _under("mlp.", layer), config["intermediate_size"])
         else:
             x = x + _experts(normed, _under("mlp.", layer), config)
     return _norm(x, weights["model.norm.weight"], eps) @ weights["lm_head.weight"].T
@@ -36,7 +35,7 @@ def _under(prefix: str, weights: Tensors) -> Tensors:
 
 def _norm(x: Tensor, gain: Tensor, eps: float = 1e-6) -> Tensor:
     """The two latent norms take this default, whatever the config says."""
-    return gain * x * (x.square().mean(dim=-1, keepdim=True) + eps).rsqrt()
+    return gain.view(x.size(-1)) * x * (x.square().mean(dim=-1, keepdim=True) + eps).rsqrt()
 
 
 def _rope(x: Tensor, theta: float) -> Tensor:
@@ -57,7 +56,7 @@ def _attention(x: Tensor, weights: Tensors, config: Json) -> Tensor:
 
     if config["q_lora_rank"]:
         q_latent = _norm(x @ weights["q_a_proj.weight"].T, weights["q_a_layernorm.weight"])
-        q = q_latent @ weights["q_b_proj.weight"].T
+        q = q_latent.view(T, config["q_lora_rank"]) @ weights["q_b_proj.weight"].T
     else:
         q = x @ weights["q_proj.weight"].T
     q = q.view(T, H, -1).transpose(0, 1)  # (H, T, content + rotary)
@@ -77,13 +76,14 @@ def _attention(x: Tensor, weights: Tensors, config: Json) -> Tensor:
     return y.transpose(0, 1).flatten(1) @ weights["o_proj.weight"].T
 
 
-def _mlp(x: Tensor, weights: Tensors) -> Tensor:
+def _mlp(x: Tensor, weights: Tensors, width: int) -> Tensor:
     hidden = F.silu(x @ weights["gate_proj.weight"].T) * (x @ weights["up_proj.weight"].T)
-    return hidden @ weights["down_proj.weight"].T
+    return hidden.view(len(x), width) @ weights["down_proj.weight"].T
 
 
 def _experts(x: Tensor, weights: Tensors, config: Json) -> Tensor:
-    scores = (x @ weights["gate.weight"].T).sigmoid()  # (T, E)
+    width = config["moe_intermediate_size"]
+    scores = (x @ weights["gate.weight"].T).sigmoid().view(len(x), config["n_routed_experts"])
     biased = scores + weights["gate.e_score_correction_bias"]
     chosen = biased.topk(config["num_experts_per_tok"]).indices  # (T, K)
     gates = scores.gather(1, chosen)
@@ -91,65 +91,9 @@ def _experts(x: Tensor, weights: Tensors, config: Json) -> Tensor:
         gates = gates / (gates.sum(dim=1, keepdim=True) + 1e-20)
     gates = gates * config["routed_scaling_factor"]
 
-    y = _mlp(x, _under("shared_experts.", weights))
+    y = _mlp(x, _under("shared_experts.", weights), width)
     for expert in chosen.unique().tolist():
         rows, slots = torch.where(chosen == expert)
-        y[rows] += gates[rows, slots, None] * _mlp(x[rows], _under(f"experts.{expert}.", weights))
+        output = _mlp(x[rows], _under(f"experts.{expert}.", weights), width)
+        y[rows] += gates[rows, slots, None] * output
     return y
-
-
-def shapes(config: Json) -> Shapes:
-    """Every weight that the config promises."""
-    C = config["hidden_size"]
-    found: Shapes = {
-        "model.embed_tokens.weight": (config["vocab_size"], C),
-        "model.norm.weight": (C,),
-        "lm_head.weight": (config["vocab_size"], C),
-    }
-    for i in range(config["num_hidden_layers"]):
-        layer = _attention_shapes(config)
-        layer["input_layernorm.weight"] = (C,)
-        layer["post_attention_layernorm.weight"] = (C,)
-        if i < config["first_k_dense_replace"]:
-            layer |= _mlp_shapes("mlp", C, config["intermediate_size"])
-        else:
-            E = config["n_routed_experts"]
-            hidden = config["moe_intermediate_size"]
-            layer["mlp.gate.weight"] = (E, C)
-            layer["mlp.gate.e_score_correction_bias"] = (E,)
-            layer |= _mlp_shapes("mlp.shared_experts", C, hidden)
-            for expert in range(E):
-                layer |= _mlp_shapes(f"mlp.experts.{expert}", C, hidden)
-        found |= {f"model.layers.{i}.{name}": shape for name, shape in layer.items()}
-    return found
-
-
-def _attention_shapes(config: Json) -> Shapes:
-    C = config["hidden_size"]
-    H = config["num_attention_heads"]
-    content_dim = config["qk_nope_head_dim"]
-    rope_dim = config["qk_rope_head_dim"]
-    value_dim = config["v_head_dim"]
-    kv_rank = config["kv_lora_rank"]
-    q_rank = config["q_lora_rank"]
-    found: Shapes = {
-        "self_attn.kv_a_proj_with_mqa.weight": (kv_rank + rope_dim, C),
-        "self_attn.kv_a_layernorm.weight": (kv_rank,),
-        "self_attn.kv_b_proj.weight": (H * (content_dim + value_dim), kv_rank),
-        "self_attn.o_proj.weight": (C, H * value_dim),
-    }
-    if q_rank:
-        found["self_attn.q_a_proj.weight"] = (q_rank, C)
-        found["self_attn.q_a_layernorm.weight"] = (q_rank,)
-        found["self_attn.q_b_proj.weight"] = (H * (content_dim + rope_dim), q_rank)
-    else:
-        found["self_attn.q_proj.weight"] = (H * (content_dim + rope_dim), C)
-    return found
-
-
-def _mlp_shapes(prefix: str, width: int, hidden: int) -> Shapes:
-    return {
-        f"{prefix}.gate_proj.weight": (hidden, width),
-        f"{prefix}.up_proj.weight": (hidden, width),
-        f"{prefix}.down_proj.weight": (width, hidden),
-    }

@@ -1,8 +1,6 @@
 """A saved tokenizer (Tokenizer.to_dict) in the format of Hugging Face's tokenizers library."""
 
-from typing import Any
-
-Json = dict[str, Any]
+Json = dict  # what one of its files holds
 
 EOT = "<|endoftext|>"
 # That format spells a visible byte as itself, and the other 68 as the characters from 256 on.

@@ -3,12 +3,10 @@
 import re
 
 import torch.nn.functional as F
-from torch import Tensor
 
 from nanokimi.errors import UserError
 from nanokimi.export.tokenizer import Json
-
-Tensors = dict[str, Tensor]
+from nanokimi.packing import Tensors
 
 ONLY_STOCK = "Only a model with the architecture that model.py came with can be exported"
 

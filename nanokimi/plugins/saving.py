@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from nanokimi import packing
 from nanokimi.errors import UserError
-from nanokimi.scale import packing
 
 T = TypeVar("T")
 

@@ -1,7 +1,7 @@
 """Whether a model's code still means by a checkpoint's weights what the run's code meant."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import torch
@@ -11,10 +11,11 @@ from nanokimi.device import warm_up_vector_math
 from nanokimi.errors import UserError
 from nanokimi.files import as_json
 from nanokimi.notes import note
+from nanokimi.packing import Tensors
 from nanokimi.plugins import given, models
-from nanokimi.run import checkpoint, probe
+from nanokimi.run import checkpoint, optimizer_probe, probe
 from nanokimi.run.checkpoint import Checkpoint
-from nanokimi.scale.packing import Tensors
+from nanokimi.settings import Config
 from nanokimi.settings.flags import convert
 from nanokimi.settings.schema import schema_of
 
@@ -45,12 +46,18 @@ def rebuild(name: str, model_config: dict, seed: int) -> nn.Module:
     return models.new_model(name, values, seed)  # the seed is for unsaved buffers
 
 
-def check_repeatable(name: str, model_config: dict) -> None:
-    first = rebuild(name, model_config, seed=0)
-    second = rebuild(name, model_config, seed=0)
+def check_repeatable(model: nn.Module, build: Callable[[], nn.Module]) -> None:
+    """A checkpoint is of no use unless the model can be built again around its weights."""
+    first = build()
+    second = build()
+    if shapes_of(first.state_dict()) != shapes_of(model.state_dict()):
+        raise UserError(
+            "the script changes the model's parameters after building it, so no checkpoint could "
+            "restore it. Make that change in the model's file"
+        )
     second.load_state_dict(first.state_dict())
-    tokens = probe.fixed_tokens(model_config["vocab_size"], min(8, model_config["block_size"]))
-    idx = torch.tensor([tokens])
+    config = models.config_values(model)
+    idx = torch.tensor([probe.fixed_tokens(config["vocab_size"], min(8, config["block_size"]))])
     expected = probe.logits_of(first, idx)
     if not probe.logits_of(second, idx).allclose(expected, atol=1e-5, equal_nan=True):
         raise UserError(
@@ -59,27 +66,59 @@ def check_repeatable(name: str, model_config: dict) -> None:
         )
 
 
+def check_model(saved: Checkpoint, cfg: Config, is_own: bool) -> bool:
+    """Before training on from a checkpoint. True if the model is another, and that is accepted."""
+    if not saved.probe:
+        return False
+    model = rebuild(cfg.model, saved.model_config, cfg.seed)  # its settings may differ on purpose
+    weights = saved.weights()
+    fits = shapes_of(weights) == shapes_of(model.state_dict())
+    if fits or is_own:
+        load_weights(saved, model, weights)
+        if not has_changed(saved, model):
+            return False
+    if is_own or saved.settings.get("model", "k2") == cfg.model:
+        stop(change_message(saved, cfg.model), cfg.accept_code_change)
+    elif fits:  # or else fitting_weights lists what does not
+        note(f"with these weights, model={cfg.model} gives other logits than {saved.run}")
+    return True
+
+
+def check_loop(
+    saved: Checkpoint, state: dict, movements: list[float] | None, is_accepted: bool
+) -> None:
+    """Before resuming: the loop's state and the optimizer's steps must be what they were."""
+    code = saved.run / saved.meta.get("code", "code")
+    if lost := [name for name in saved.extras if name not in state]:
+        message = f"the loop of {saved.run} kept {', '.join(lost)} in its state, and today's does"
+        stop(f"{message} not. The run keeps a copy of its script in {code}", is_accepted)
+    if optimizer_probe.has_changed(saved.meta.get("optimizer_probe"), movements):
+        stop(optimizer_message(saved), is_accepted)
+
+
 def shapes_of(weights: Tensors) -> dict[str, list[int]]:
     return {name: list(value.shape) for name, value in weights.items()}
 
 
-def fitting_weights(
-    saved: Checkpoint, model: nn.Module, shapes: dict[str, list[int]], speak: bool
-) -> list[str]:
+def fitting_weights(saved: Checkpoint, model: nn.Module, needs_all: bool) -> list[str]:
     """The names of the saved weights that the model has too, in the same shape."""
+    pieces = saved.tensors("model")
+    shapes = {name: pieces.shape(name) for name in pieces.files}
+    if needs_all:
+        check_shapes(saved, model, shapes)
     current = shapes_of(model.state_dict())
     fitting = [name for name in current if current[name] == shapes.get(name)]
-    if current == shapes:
-        return fitting
-    if not any(len(current[name]) >= 2 for name in fitting):
-        raise UserError(f"no matrix of {saved.path} has a name and a shape that this model has")
-    if speak:
+    if current != shapes:
+        if not any(len(current[name]) >= 2 for name in fitting):
+            raise UserError(f"no matrix of {saved.path} has the name and shape of this model's")
         loaded = sum(math.prod(current[name]) for name in fitting)
         total = sum(map(math.prod, current.values()))
         note(
             f"{saved.run} gives {loaded:,} of the model's {total:,} weights. "
             f"New: {outline(current, fitting)}. Dropped: {outline(shapes, fitting)}"
         )
+    if changed := changed_settings(saved, model, ignored=("block_size", "dropout")):
+        note(f"going on from {saved.path} with {changed}")
     return fitting
 
 
@@ -125,7 +164,7 @@ def changed_settings(saved: Checkpoint, model: nn.Module, ignored: Collection[st
 
 def load_weights(saved: Checkpoint, model: nn.Module, weights: Tensors) -> None:
     check_shapes(saved, model, shapes_of(weights))
-    model.load_state_dict(weights, assign=any(p.is_meta for p in model.parameters()))
+    model.load_state_dict(weights)
 
 
 def has_changed(saved: Checkpoint, model: nn.Module) -> bool:
@@ -160,13 +199,6 @@ def optimizer_message(saved: Checkpoint) -> str:
     return (
         f"the optimizer's code has changed since {saved.path} was saved, and takes other steps. "
         f"The run keeps a copy of its code{flag}"
-    )
-
-
-def lost_state_message(saved: Checkpoint, names: list[str]) -> str:
-    return (
-        f"the loop of {saved.run} kept {', '.join(names)} in its state, and today's does not. "
-        f"The run keeps a copy of its script in {saved.run / saved.meta['code']}"
     )
 
 

@@ -4,24 +4,23 @@ A checkpoint is the folder RUN/checkpoints/step-N. docs/runs.md describes the fo
 """
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import nn
-from torch.optim import Optimizer
 
-from nanokimi import scale
 from nanokimi.errors import UserError
-from nanokimi.files import as_json, file_hash, flush, json_hash, read_json, write_json
+from nanokimi.files import as_json, file_hash, flush, json_hash, read_json, require_utf8, write_json
 from nanokimi.notes import note
-from nanokimi.run import folder, state
-from nanokimi.run.folder import drop, find_run, steps
+from nanokimi.outputs import is_a_run
+from nanokimi.packing import Tensors
+from nanokimi.run import folder, overwriting
+from nanokimi.run.folder import drop, steps
+from nanokimi.run.pieces import Pieces
 from nanokimi.run.probe import Probe
-from nanokimi.scale.packing import Pieces, Tensors
 
 FORMAT = 1
 TRIES = 5  # to read the latest checkpoint of a run that keeps saving newer ones
@@ -36,12 +35,24 @@ def upgraded(settings: dict) -> dict:
     return {"size": 0, "documents": "whole", "val_split": "end"} | settings
 
 
+@dataclass
+class Standing:
+    """Where a run stands at a step."""
+
+    tokens: int = 0
+    train_seconds: float = 0.0
+    first_loss: float | None = None
+    best: dict = field(default_factory=lambda: {"step": None, "val_loss": None})
+    last_line: dict = field(default_factory=dict)  # that step's metrics
+
+
 class Checkpoint:
     """One saved step. Opening it reads checkpoint.json; the tensors are read on request."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.run = path.parent.parent if path.parent.name == "checkpoints" else path
+        self.checked: set[str] = set()  # the files whose checksums hold
         with self.reading():
             self.meta = read_json(path / "checkpoint.json")
             if self.meta["format"] > FORMAT:
@@ -56,6 +67,15 @@ class Checkpoint:
             self.model_config = self.exact(self.meta["model"])
             self.tokenizer: dict = self.meta["tokenizer"]
             self.probe = Probe(**self.meta["probe"]) if self.meta.get("probe") else None
+            self.extras: list[str] = [name for name, _ in self.meta.get("state", [])]
+
+    def standing(self) -> Standing:
+        names = [item.name for item in fields(Standing) if item.name in self.meta]
+        standing = Standing(**{name: self.meta[name] for name in names})
+        is_from_the_end = standing.best["step"] == self.settings["max_iters"]
+        scored_on = self.settings["final_eval_tokens" if is_from_the_end else "eval_tokens"]
+        standing.best = {"tokens": scored_on} | standing.best  # which older runs did not keep
+        return standing
 
     def exact(self, values: dict) -> dict:
         """Settings that were read from JSON, with the tuples and keys that they had before."""
@@ -95,20 +115,36 @@ class Checkpoint:
                 "Move it away to fall back on an earlier one, if the run has one"
             ) from None
 
-    def tensors(self, kind: str, rank: int = 0, size: int = 1) -> Pieces:
-        """The files of "model" or "optimizer". The ranks share the work of checking them."""
+    def tensors(self, kind: str) -> Pieces:
+        """The files of "model" or "optimizer", once their checksums have been seen to hold."""
         with self.reading():
             names = [name for name in self.meta["files"] if name.startswith(kind)]
             if not all(map(folder.CHECKPOINT_FILE.fullmatch, names)):
                 raise ValueError(f"it lists files that no checkpoint has: {names}")
-            for name in names[rank::size]:
+            for name in sorted(set(names) - self.checked):
                 if file_hash(self.path / name) != self.meta["files"][name]:
                     raise ValueError(f"{name} does not match its checksum")
+            self.checked.update(names)
             return Pieces([self.path / name for name in names])
 
     def weights(self) -> Tensors:
         """The model's whole state_dict, on the CPU."""
         return self.tensors("model").read_all()
+
+
+def find_run(out_dir: str | Path) -> Path:
+    """Without out_dir, the newest under out/."""
+    if out_dir:
+        run = Path(out_dir).expanduser()
+        require_utf8(run, "--out_dir")
+        overwriting.recover(run)
+        return run
+    for run in Path("out").glob("*"):
+        overwriting.recover(run)
+    configs = [path for path in Path("out").glob("*/config.json") if is_a_run(path.parent)]
+    if not configs:
+        raise UserError("there is no run under out/: train one, or name one with --out_dir")
+    return max(configs, key=lambda path: path.stat().st_mtime_ns).parent
 
 
 def find(out_dir: str | Path, which: str = "latest") -> Checkpoint:
@@ -146,78 +182,31 @@ def load(out_dir: str | Path, which: str) -> tuple[Checkpoint, Tensors]:
     raise UserError(f"{saved.run} saves faster than it can be read: raise its checkpoint_interval")
 
 
-def save(
-    run: Path,
-    meta: dict,
-    model: nn.Module,
-    optimizer: Optimizer,
-    world: scale.Placement | None = None,
-    examine: Callable[[Tensors], dict] | None = None,
-    eval_weights: Tensors | None = None,
-    extra_tensors: Tensors | None = None,
-) -> None:
-    """Write a new checkpoint beside the old ones, then drop all but it and the best.
-
-    `examine` gets the weights as they were written. It returns more for checkpoint.json, or
-    raises to refuse them. `eval_weights` are saved in place of the model's own, which then go
-    with the optimizer's state, since only resuming needs them. So do rank 0's `extra_tensors`.
-    """
-    world = world or scale.Placement()
+def save(run: Path, meta: dict, weights: Tensors, rest: Tensors) -> None:
+    """Write a new checkpoint beside the old ones, then drop all but it and the best."""
     draft = folder.draft_folder(run)
-
-    def write_own_files() -> tuple[dict[str, str], list[state.Packed]]:
-        optimizer_tensors, packed = state.own_optimizer_state(model, optimizer, world)
-        if extra_tensors and world.rank == 0:
-            optimizer_tensors |= extra_tensors
-        weights = state.own_weights(model, world)
-        if eval_weights is not None:
-            optimizer_tensors |= {state.TRAINING + name: value for name, value in weights.items()}
-            weights = eval_weights
-        suffix = f"-{world.rank}.safetensors" if world.size > 1 else ".safetensors"
-        draft.mkdir(parents=True, exist_ok=True)
-        hashes = write_tensors(draft / f"model{suffix}", weights)
-        hashes |= write_tensors(draft / f"optimizer{suffix}", optimizer_tensors)
-        return hashes, packed
-
-    def commit(ranks: list[tuple[dict[str, str], list[state.Packed]]]) -> None:
-        whole = dict(format=FORMAT, **meta, files={})
-        for hashes, _ in ranks:
-            whole["files"] |= hashes
-        whole["optimizer"] = state.join_ranks([packed for _, packed in ranks])
-        if examine:
-            paths = [draft / name for name in whole["files"] if name.startswith("model")]
-            whole |= examine(Pieces(paths).read_all())
-        write_meta(draft, whole)
-        folder.publish_draft(run, meta["step"])
-
     try:
-        world.first(partial(folder.clear_draft, run))
-        world.first(partial(commit, world.each(write_own_files)))  # once every rank has written
-    except (OSError, UserError) as error:
-        with suppress(OSError, UserError):
-            world.first(partial(folder.clear_draft, run))
-        if isinstance(error, UserError):
-            raise
+        folder.clear_draft(run)
+        draft.mkdir(parents=True)
+        hashes = {}
+        for name, tensors in [("model.safetensors", weights), ("optimizer.safetensors", rest)]:
+            save_file(tensors, draft / name)
+            flush(draft / name)
+            hashes[name] = file_hash(draft / name)
+        write_meta(draft, dict(format=FORMAT, **meta, files=hashes))
+        folder.publish_draft(run, meta["step"])
+    except (OSError, SafetensorError) as error:
+        with suppress(OSError):
+            folder.clear_draft(run)
         raise UserError(
             f"could not save in {draft.parent}: {error}. Earlier saves are whole"
         ) from None
-    world.first(partial(drop, run, keep=(meta["step"], meta["best"]["step"])))
+    drop(run, keep=(meta["step"], meta["best"]["step"]))
 
 
 def literals(settings: dict) -> dict[str, str]:
     """The settings that JSON would change, as Python writes them."""
     return {name: repr(value) for name, value in settings.items() if as_json(value) != value}
-
-
-def write_tensors(path: Path, tensors: Tensors) -> dict[str, str]:
-    """Returns the file's checksum under its name."""
-    copies = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
-    try:
-        save_file(copies, path)
-    except SafetensorError as error:
-        raise OSError(error) from None
-    flush(path)
-    return {path.name: file_hash(path)}
 
 
 def write_meta(path: Path, meta: dict) -> None:

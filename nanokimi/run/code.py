@@ -1,7 +1,9 @@
 """A run's copy of the code that made it. The copy is for the user: nothing here runs it."""
 
 import hashlib
+import os
 import re
+import shutil
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -69,52 +71,33 @@ def copies(run: Path) -> list[Path]:
     return [folder for folder in sorted(run.glob("code*")) if (folder / MANIFEST).is_file()]
 
 
-def folder_name(run: Path, sources: Sources, replacing: bool) -> str:
-    """The copy that holds these very files already, or else the first free name."""
-    ours = copies(run)
-    for folder in ours:
-        with suppress(OSError):
-            if not replacing and all((folder / n).read_bytes() == sources[n] for n in sources):
-                return folder.name
-    names = ("code" if number == 1 else f"code-{number}" for number in count(1))
-    return next(name for name in names if is_free(run / name, replacing))
-
-
-def is_free(folder: Path, replacing: bool) -> bool:
-    if not folder.exists() and not folder.is_symlink():
-        return True
-    if not replacing or folder.is_symlink() or not (folder / MANIFEST).is_file():
-        return False
-    held = {path for path in folder.rglob("*") if not path.is_dir()}
-    return held <= {folder / MANIFEST, *listed(folder)}
-
-
-def write(folder: Path, sources: Sources) -> None:
-    if folder.exists():
-        return
-    folder.mkdir()
+def write(run: Path, sources: Sources) -> str:
+    """Returns the name of the folder that has them: a new one, unless an earlier start's does."""
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in sources.items()}
-    files.write_json(folder / MANIFEST, hashes)
+    for copy in copies(run):
+        if hashes.items() <= hashes_in(copy).items():
+            return copy.name
+
+    draft = run / ".unfinished-code"
+    shutil.rmtree(draft, ignore_errors=True)
     for name, content in sources.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        (draft / name).write_bytes(content)
+    files.write_json(draft / MANIFEST, hashes)
+    names = ("code" if number == 1 else f"code-{number}" for number in count(1))
+    name = next(name for name in names if not os.path.lexists(run / name))
+    files.rename(draft, run / name)
+    return name
 
 
-def listed(folder: Path) -> list[Path]:
-    """The files that we copied, and that the user has not edited since."""
-    try:
-        hashes = files.read_json(folder / MANIFEST)
-    except (OSError, ValueError):
-        return []
-    paths = [path for path in folder.rglob("*") if path.is_file()]
-    return [p for p in paths if hashes.get(p.relative_to(folder).as_posix()) == files.file_hash(p)]
+def hashes_in(copy: Path) -> dict[str, str]:
+    paths = [path for path in copy.rglob("*") if path.is_file() and path.name != MANIFEST]
+    paths = [path for path in paths if path.parent.name != "__pycache__"]
+    return {path.relative_to(copy).as_posix(): files.file_hash(path) for path in paths}
 
 
-def delete(folder: Path) -> None:
-    if folder.is_symlink():
-        return
-    for path in [*listed(folder), folder / MANIFEST]:
-        path.unlink(missing_ok=True)
-    for path in [*sorted(folder.rglob("*"), reverse=True), folder]:
-        with suppress(OSError):  # it is not empty
-            path.rmdir()
+def is_untouched(copy: Path) -> bool:
+    """Whether the user has neither edited a file in it nor added one."""
+    with suppress(OSError, ValueError):
+        return hashes_in(copy).items() <= files.read_json(copy / MANIFEST).items()
+    return False

@@ -25,12 +25,16 @@ class HasModes(Protocol):
     def eval(self) -> object: ...
 
 
+def with_modes(optimizer: Optimizer) -> list[HasModes]:
+    parts: list[object] = list(scale.parts(optimizer))
+    return [part for part in parts if isinstance(part, HasModes)]
+
+
 class Modes:
-    def __init__(self, model: nn.Module, optimizer: Optimizer, world: scale.Placement) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, world: scale.World) -> None:
         self.model = model
         self.world = world
-        parts: list[object] = list(scale.parts(optimizer))
-        self.parts = [part for part in parts if isinstance(part, HasModes)]
+        self.parts = with_modes(optimizer)
 
     @torch.no_grad()
     def train(self) -> None:

@@ -7,10 +7,9 @@ from contextlib import redirect_stdout
 import torch
 from torch import nn
 
-from nanokimi import scale
 from nanokimi.notes import muted
 from nanokimi.plugins import models, optimizers
-from nanokimi.run.modes import Modes
+from nanokimi.run.modes import with_modes
 
 # A resumed run may change these, so the probe has its own.
 FIXED = dict(learning_rate=0.1, adamw_learning_rate=0.0, weight_decay=0.1, compile=False)
@@ -30,7 +29,8 @@ def movements(settings: Mapping) -> list[float] | None:
         before = nn.utils.parameters_to_vector(model.parameters())
         try:
             optimizer = optimizers.build(model, {**settings, **FIXED, **FIXED_BACKEND})
-            Modes(model, optimizer, scale.Placement()).train()
+            for part in with_modes(optimizer):
+                part.train()
             generator = torch.Generator().manual_seed(0)
             for _ in range(3):
                 for p in model.parameters():

@@ -8,7 +8,9 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nanokimi.plugins.models import seeded
@@ -41,6 +43,19 @@ def fixed_tokens(vocab_size: int, block_size: int) -> list[int]:
 
 def of_logits(tokens: list[int], logits: Tensor) -> Probe:
     return Probe(tokens, thin_out(logits).tolist())
+
+
+def of_model(model: nn.Module, vocab_size: int, block_size: int) -> Probe:
+    tokens = fixed_tokens(vocab_size, block_size)
+    return of_logits(tokens, logits_of(model, torch.tensor([tokens]))[0])
+
+
+def loss_on(model: nn.Module, tokens: np.ndarray, block_size: int) -> float:
+    """A quick estimate, from eight short windows."""
+    length = min(64, block_size)
+    starts = np.linspace(0, len(tokens) - length - 1, 8).astype(np.int64)
+    rows = torch.tensor(tokens[starts[:, None] + np.arange(length + 1)].astype(np.int64))
+    return float(F.cross_entropy(logits_of(model, rows[:, :-1]).mT, rows[:, 1:]))
 
 
 def thin_out(logits: Tensor) -> Tensor:

@@ -93,12 +93,13 @@ class Progress(tqdm):
         text = f"loss {line['loss']:.3f}"
         if "val_loss" in line:
             text += f", val loss {line['val_loss']:.4f}"
-        text += f", {line['tokens'] / line['train_seconds']:,.0f} tokens/s"
+        if line["train_seconds"]:  # none are counted while it compiles
+            text += f", {line['tokens'] / line['train_seconds']:,.0f} tokens/s"
         self.set_postfix_str(text, refresh=False)
         text = f"step {line['step']}: {text}"
         if self.disable:
             left = line["train_seconds"] * (self.max_iters / line["step"] - 1)
-            print(f"{text}, {self.format_interval(left)} left", flush=True)
+            print(f"{text}, {self.format_interval(left)} left" if left else text, flush=True)
         elif "val_loss" in line:
             self.write(text)
 

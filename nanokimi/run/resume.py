@@ -7,6 +7,7 @@ from pathlib import Path
 from nanokimi.errors import UserError
 from nanokimi.files import as_json, read_json
 from nanokimi.notes import note
+from nanokimi.outputs import is_a_run
 from nanokimi.plugins import given, models, optimizers
 from nanokimi.run import changes, checkpoint, folder
 from nanokimi.run.checkpoint import Checkpoint, upgraded
@@ -33,7 +34,7 @@ def inherited_settings(asked: dict) -> dict:
     if init_from == "scratch":
         return {}
     if init_from == "resume":
-        run = folder.find_run(asked.get("out_dir", ""))
+        run = checkpoint.find_run(asked.get("out_dir", ""))
         source = checkpoint.find(run) if folder.steps(run) else None
         inherited = saved_settings(run) | FOR_ONE_COMMAND
         if given.is_class(inherited["optimizer"]) and "optimizer" not in asked:
@@ -78,7 +79,7 @@ def found_again(dataset: str, source: Checkpoint) -> str:
 
 def saved_settings(run: Path) -> dict:
     """config.json has the last start's, and that may have ended before its first save."""
-    if not folder.is_a_run(run):
+    if not is_a_run(run):
         raise UserError(f"there is no run to resume in {run}")
     checkpointed = checkpoint.find(run).settings if folder.steps(run) else {}
     with suppress(OSError, ValueError):

@@ -1,30 +1,34 @@
-"""Between a model and its optimizer, as this rank holds them, and a checkpoint's tensors."""
+"""From the loop's `state`, as the ranks hold it, to a checkpoint's two files, and back."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from nanokimi import scale
-from nanokimi.scale.packing import Pieces, Tensors, pack_items, unpack_items
+from nanokimi.errors import UserError
+from nanokimi.packing import Tensors, pack_items, unpack_items
+from nanokimi.run.pieces import Pieces
+from nanokimi.scale import World
+from nanokimi.scale.moments import without_fp8
 
 # A resumed run takes these from its settings; the rest of a group is the optimizer's own state.
 FROM_SETTINGS = ("params", "param_names", "lr", "peak_lr", "weight_decay", "backend", "ns_dtype")
 TRAINING = "training/"  # before a weight's name, among the optimizer's tensors
 
+Items = list[list]  # a packed dict: pairs of a name and JSON
 
-@dataclass
-class Packed:
-    """One rank's part of one optimizer's state_dict, as pairs of a name and JSON."""
 
-    state: list[list]
-    rest: list[list]
+def extras(state: dict) -> dict:
+    """What the user has added."""
+    return {name: entry for name, entry in state.items() if name not in ("model", "optimizer")}
 
 
 def parts(
-    model: nn.Module, optimizer: Optimizer, world: scale.Placement
+    model: nn.Module, optimizer: Optimizer, world: World
 ) -> Iterator[tuple[Optimizer, Tensors]]:
     """Each optimizer (a plug-in comes with an AdamW), and its parameters by name, in order."""
     by_held = {world.masters.get(p, p): (name, p) for name, p in model.named_parameters()}
@@ -32,54 +36,67 @@ def parts(
         yield part, dict(by_held[p] for group in part.param_groups for p in group["params"])
 
 
-def own_weights(model: nn.Module, world: scale.Placement) -> Tensors:
-    """The weights that this rank writes. Rank 0 writes the buffers."""
-    weights = {}
+# ---- Saving. Every rank calls these, and rank 0 gets the tensors, whole and on the host ----
+
+
+def gather_weights(model: nn.Module, world: World) -> Tensors:
+    own = {}
     for name, value in model.state_dict(keep_vars=True).items():
-        if world.saves(value) if isinstance(value, nn.Parameter) else world.rank == 0:
-            weights[name] = world.held(value)
-    return weights
+        if world.saves(value):
+            own[name] = world.held(value)
+    return world.join_rows(own)
 
 
-def own_optimizer_state(
-    model: nn.Module, optimizer: Optimizer, world: scale.Placement
-) -> tuple[Tensors, list[Packed]]:
-    """The tensors that this rank writes, and each optimizer's state packed around them."""
+def gather_rest(state: dict, world: World) -> tuple[Tensors, dict]:
+    """All but the weights: the tensors, and the JSON that says where each belongs."""
     tensors: Tensors = {}
-    packed = []
-    for i, (part, named) in enumerate(parts(model, optimizer, world)):
-        rest = part.state_dict()
-        names = list(named)
-        own = {}
-        for key, value in rest.pop("state").items():
-            name = names[key] if isinstance(key, int) else key
-            # A plug-in may also keep state that belongs to no parameter.
-            if world.saves(named[name]) if name in named else world.rank == 0:
-                own[name] = value
-        rest_items = pack_items(rest, str(i), tensors if world.rank == 0 else {})
-        packed.append(Packed(pack_items(own, f"{i}/state", tensors), rest_items))
-    return tensors, packed
+    optimizers = []
+    for i, (part, named) in enumerate(parts(state["model"], state["optimizer"], world)):
+        ranks = world.each(partial(pack_optimizer, part, named, str(i), world, tensors))
+        by_name = {name: value for items, _ in ranks for name, value in items}
+        _, rest = ranks[0]
+        optimizers.append({"dict": [["state", {"dict": list(by_name.items())}], *rest]})
+    added = world.first(partial(pack_extras, state, tensors))
+    return world.join_rows(tensors), {"optimizer": optimizers, "state": added}
 
 
-def join_ranks(ranks: list[list[Packed]]) -> list[dict]:
-    """Each optimizer's whole state_dict, packed."""
-    joined = []
-    for pieces in zip(*ranks):
-        state = {name: value for piece in pieces for name, value in piece.state}
-        joined.append({"dict": [["state", {"dict": list(state.items())}], *pieces[0].rest]})
-    return joined
+def pack_optimizer(
+    optimizer: Optimizer, named: Tensors, key: str, world: World, tensors: Tensors
+) -> tuple[Items, Items]:
+    """This rank's part of its state, and the rest of its state_dict."""
+    rest = optimizer.state_dict()
+    names = list(named)
+    own: dict = {}
+    for index, value in rest.pop("state").items():
+        if not isinstance(index, int):  # a plug-in's state that belongs to no parameter
+            own |= {index: value} if world.is_main_process else {}
+        elif world.saves(named[names[index]]):
+            own[names[index]] = without_fp8(tree_map_only(Tensor, scale.local, value))
+    rest_items = pack_items(rest, key, tensors) if world.is_main_process else []
+    return pack_items(own, f"{key}/state", tensors), rest_items
+
+
+def pack_extras(state: dict, tensors: Tensors) -> Items:
+    def whole(tensor: Tensor) -> Tensor:
+        if type(scale.local(tensor)) is not type(tensor):
+            raise UserError("the loop's state holds a sharded tensor: use zero_stage=0 or 1")
+        return tensor
+
+    values = {}
+    for name, entry in extras(state).items():
+        values[name] = entry.state_dict() if hasattr(entry, "state_dict") else entry
+    return pack_items(tree_map_only(Tensor, whole, values), "state", tensors)
+
+
+# ---- Restoring. Each rank reads what it holds ----
 
 
 def restore_weights(
-    pieces: Pieces,
-    model: nn.Module,
-    world: scale.Placement,
-    prefix: str = "",
-    names: Collection[str] | None = None,
+    pieces: Pieces, model: nn.Module, world: World, names: Collection[str], prefix: str = ""
 ) -> None:
-    """Read what this rank holds, of `names` or of all. world.publish() completes the model."""
+    """world.publish() then completes the model."""
     for name, value in model.state_dict(keep_vars=True).items():
-        if names is not None and name not in names:
+        if name not in names:
             continue
         if not isinstance(value, nn.Parameter):
             value.copy_(pieces.read(prefix + name))
@@ -87,14 +104,77 @@ def restore_weights(
             world.held(value).copy_(pieces.read(prefix + name, world.rows(value)))
 
 
-def restore_training_weights(pieces: Pieces, model: nn.Module, world: scale.Placement) -> None:
-    """The optimizer's files have them if the model's files have other weights, for evaluation."""
-    if any(key.startswith(TRAINING) for key in pieces.files):
-        restore_weights(pieces, model, world, TRAINING)
+def restore_rest(pieces: Pieces, meta: dict, state: dict, world: World) -> None:
+    model = state["model"]
+    restore_optimizer(pieces, meta["optimizer"], model, state["optimizer"], world)
+    # These are here if the model's file has other weights: those that were validated.
+    trained = [key.removeprefix(TRAINING) for key in pieces.files if key.startswith(TRAINING)]
+    restore_weights(pieces, model, world, trained, TRAINING)
+    items = [item for item in meta.get("state", []) if item[0] in state]
+    for name, value in unpack_items(items, pieces.read).items():
+        state[name] = restored(state[name], value, world.device)
+
+
+@torch.no_grad()
+def restored(entry: object, value: object, device: torch.device) -> object:
+    """In place where that is possible, since the loop may hold an entry under another name."""
+    if hasattr(entry, "load_state_dict"):
+        entry.load_state_dict(value)
+        return entry
+    value = tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
+    if isinstance(entry, Tensor) and isinstance(value, Tensor) and entry.shape == value.shape:
+        entry.copy_(value)
+    elif isinstance(entry, list) and isinstance(value, list):
+        entry[:] = value
+    elif isinstance(entry, dict) and isinstance(value, dict):
+        entry.clear()
+        entry.update(value)
+    else:
+        return value
+    return entry
+
+
+def restore_optimizer(
+    pieces: Pieces,
+    packed: list[dict],
+    model: nn.Module,
+    optimizer: Optimizer,
+    world: World,
+) -> None:
+    def fetch(part: Optimizer, p: Tensor, key: str, rows: slice) -> Tensor:
+        value = pieces.read(key, rows)
+        if scale.is_ours(part):  # this run's settings say how small a moment is kept
+            value = value.float()
+        fused = part.defaults.get("fused") or part.defaults.get("capturable")
+        return value if key.endswith("/step") and not fused else value.to(p.device)  # as torch
+
+    states = []  # of each optimizer: its parameters' state by name, still packed, and the rest
+    for whole in packed:
+        items = dict(whole["dict"])
+        by_name = dict(items.pop("state")["dict"])
+        states.append((by_name, unpack_items(list(items.items()), pieces.read)))
+    _, last_saved = states[-1]
+    follow_saved_routing(model, optimizer, world, last_saved["param_groups"])
+
+    for (part, named), (by_name, saved) in zip(parts(model, optimizer, world), states):
+        for group, current in zip(saved["param_groups"], part.state_dict()["param_groups"]):
+            group.update({key: current[key] for key in FROM_SETTINGS if key in current})
+
+        # load_state_dict would cast all state to its parameter's dtype, and all at once,
+        # so it gets only the state that belongs to no parameter.
+        common = [(name, value) for name, value in by_name.items() if name not in named]
+        first = next(iter(named.values()))
+        saved["state"] = unpack_items(common, partial(fetch, part, first, rows=slice(None)))
+        part.load_state_dict(saved)
+        for name, p in named.items():
+            if name in by_name and world.updates(p):
+                read = partial(fetch, part, p, rows=world.rows(p))
+                values = unpack_items(by_name[name]["dict"], read)
+                part.state[world.masters.get(p, p)] = world.restore_state(p, values)
 
 
 def follow_saved_routing(
-    model: nn.Module, optimizer: Optimizer, world: scale.Placement, saved_groups: list[dict]
+    model: nn.Module, optimizer: Optimizer, world: World, saved_groups: list[dict]
 ) -> None:
     """Put each parameter in the group for which its state was saved, perhaps by an earlier release.
 
@@ -130,42 +210,3 @@ def most_alike(saved: dict, groups: list[dict]) -> dict:
         if group["use_muon"] == saved["use_muon"] and n_shared > most:
             found, most = group, n_shared
     return found
-
-
-def restore_optimizer(
-    pieces: Pieces,
-    packed: list[dict],
-    model: nn.Module,
-    optimizer: Optimizer,
-    world: scale.Placement,
-) -> None:
-    def fetch(part: Optimizer, p: Tensor, key: str, rows: slice) -> Tensor:
-        value = pieces.read(key, rows)
-        if scale.is_ours(part):  # this run's settings say how small a moment is kept
-            value = value.float()
-        fused = part.defaults.get("fused") or part.defaults.get("capturable")
-        return value if key.endswith("/step") and not fused else value.to(p.device)  # as torch
-
-    states = []  # of each optimizer: its parameters' state by name, still packed, and the rest
-    for whole in packed:
-        items = dict(whole["dict"])
-        by_name = dict(items.pop("state")["dict"])
-        states.append((by_name, unpack_items(list(items.items()), pieces.read)))
-    _, last_saved = states[-1]
-    follow_saved_routing(model, optimizer, world, last_saved["param_groups"])
-
-    for (part, named), (by_name, saved) in zip(parts(model, optimizer, world), states):
-        for group, current in zip(saved["param_groups"], part.state_dict()["param_groups"]):
-            group.update({key: current[key] for key in FROM_SETTINGS if key in current})
-
-        # load_state_dict would cast all state to its parameter's dtype, and all at once,
-        # so it gets only the state that belongs to no parameter.
-        common = [(name, value) for name, value in by_name.items() if name not in named]
-        first = next(iter(named.values()))
-        saved["state"] = unpack_items(common, partial(fetch, part, first, rows=slice(None)))
-        part.load_state_dict(saved)
-        for name, p in named.items():
-            if name in by_name and world.updates(p):
-                read = partial(fetch, part, p, rows=world.rows(p))
-                values = unpack_items(by_name[name]["dict"], read)
-                part.state[world.masters.get(p, p)] = world.restore_state(p, values)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from nanokimi import files, scale
+from nanokimi.run.state import gather_weights
 
 FILE = "inspect.jsonl"
 MOST_VALUES = 64
@@ -37,24 +38,20 @@ class Recorder:
         lines = [measure(step, name, old, weights[name]) for name, old in self.before.items()]
         self.before = weights if (step + 1) % self.interval == 0 else {}
 
-        by_rank = self.world.each(lambda: lines)
-        self.world.first(lambda: append(run, [line for part in by_rank for line in part]))
+        self.world.first(lambda: append(run, lines))
 
     def matrices(self) -> dict[str, Tensor]:
-        """Copies on the host, whole and in full precision. Each matrix is one rank's to measure."""
-        world = self.world
+        """On rank 0, whole and in full precision."""
+        weights = gather_weights(self.model, self.world)
         convolutions = [m for m in self.model.modules() if hasattr(m, "kernel_size")]
         filters = {p for module in convolutions for p in module.parameters()}
-        copies = {}
+        matrices = {}
         for name, p in self.model.named_parameters():
-            if p.ndim < 2 or p.numel() in (0, max(p.shape)) or not p.requires_grad:
-                continue
-            whole = scale.full(world.masters.get(p, p).detach())
-            if world.is_main_process if world.is_sharded else world.saves(p):
+            is_matrix = p.ndim >= 2 and p.numel() not in (0, max(p.shape))
+            if is_matrix and p.requires_grad and name in weights:
                 is_stack = p.ndim == 3 and p not in filters
-                matrix = whole if is_stack else whole.flatten(1)
-                copies[name] = matrix.to("cpu", torch.float32, copy=True)
-        return copies
+                matrices[name] = weights[name] if is_stack else weights[name].flatten(1)
+        return matrices
 
 
 def measure(step: int, name: str, before: Tensor, after: Tensor) -> Update:

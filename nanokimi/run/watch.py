@@ -70,7 +70,7 @@ class Watch:
                 write_events(self.events, [line])
             else:  # resuming can repeat steps, so each start writes the whole history anew
                 folder.delete_events(self.run)
-                self.events = self.run / f"events.out.tfevents.{time.time()}{folder.EVENTS_SUFFIX}"
+                self.events = self.run / folder.EVENTS.replace("*", str(time.time()))
                 write_events(self.events, read_metrics(self.run))
         except OSError as error:
             note(f"could not write TensorBoard's events: {error}")

@@ -7,14 +7,12 @@ Start with world.py, the one-process case, which ranks.py, replicas.py and shard
 from nanokimi.scale.launch import main_process_reports, under_torchrun
 from nanokimi.scale.machine import Machine
 from nanokimi.scale.optimizers import is_ours, parts
-from nanokimi.scale.placement import Placement
 from nanokimi.scale.sparse import clip_grad_norm_
 from nanokimi.scale.tensors import full, local
 from nanokimi.scale.world import World
 
 __all__ = [
     "Machine",
-    "Placement",
     "clip_grad_norm_",
     "World",
     "full",

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -110,18 +109,3 @@ def restoring_buffers(module: nn.Module) -> Iterator[None]:
         for name, value in before.items():
             # Through .data, since autograd refuses a saved tensor, a mask say, that was written to.
             module.get_buffer(name).data.copy_(value)
-
-
-def without_weights(model: nn.Module) -> nn.Module | None:
-    """A copy of a model as it was built, that takes no memory until it is given weights.
-
-    None if it cannot be copied. A copy's closures, for one, would still use the original.
-    """
-    attributes = [value for module in model.modules() for value in vars(module).values()]
-    if any(getattr(value, "__closure__", None) for value in attributes):
-        return None
-    stand_ins = {id(p): nn.Parameter(p.to("meta"), requires_grad=False) for p in model.parameters()}
-    try:
-        return deepcopy(model, stand_ins)
-    except (TypeError, RuntimeError):
-        return None

@@ -6,7 +6,7 @@ there, and stored again.
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 if TYPE_CHECKING:
     from optimizer import Muon
 
-Group = dict[str, Any]  # one of an optimizer's param_groups
-State = dict[str, Any]  # what it keeps for one parameter
+Group = dict  # one of an optimizer's param_groups
+State = dict  # what it keeps for one parameter
 Rule = Callable[[Group, list[Tensor], list[Tensor], list[State]], None]  # such as muon_update
 
 FP8 = torch.float8_e4m3fn
@@ -64,6 +64,15 @@ def to_fp8(x: Tensor, rng: torch.Generator) -> tuple[Tensor, Tensor]:
 
 def from_fp8(values: Tensor, scale: Tensor) -> Tensor:
     return from_blocks(to_blocks(values.float()) * scale[:, None], like=values)
+
+
+def without_fp8(state: State) -> State:
+    """For a checkpoint. bf16 holds any fp8 value times its scale, which is a power of two."""
+    wide = dict(state)
+    for name in MOMENTS:
+        if name + SCALE in state and state[name].dtype == FP8:
+            wide[name] = from_fp8(state[name], wide.pop(name + SCALE)).to("cpu", torch.bfloat16)
+    return wide
 
 
 class Moments:

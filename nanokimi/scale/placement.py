@@ -6,6 +6,7 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from nanokimi.packing import Tensors
 from nanokimi.scale.machine import Machine
 from nanokimi.scale.moments import Moments, State
 from nanokimi.scale.tensors import local
@@ -21,8 +22,8 @@ class Placement:
     is_sharded = False
     model: nn.Module  # once it is placed
 
-    def __init__(self, machine: Machine | None = None) -> None:
-        self.machine = machine or Machine()
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
         self.masters: dict[Tensor, Tensor] = {}  # by the model's parameter
         self.moments: Moments | None = None
 
@@ -53,8 +54,12 @@ class Placement:
         return True
 
     def saves(self, p: Tensor) -> bool:
-        """Whether this rank writes what it holds of a parameter into a checkpoint."""
-        return True
+        """Whether what this rank holds of a parameter or a buffer goes into a checkpoint."""
+        return self.is_main_process
+
+    def join_rows(self, own: Tensors) -> Tensors:
+        """Rank 0 gets copies on the host: under each name, the rows of all ranks that have any."""
+        return {name: x.detach().to("cpu", copy=True).contiguous() for name, x in own.items()}
 
     def rows(self, p: Tensor) -> slice:
         """The rows of a parameter that this rank holds."""

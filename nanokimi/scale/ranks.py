@@ -3,9 +3,10 @@
 import math
 import os
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torch.optim import Optimizer
 from nanokimi import backend
 from nanokimi.device import pick_device
 from nanokimi.errors import UserError
+from nanokimi.packing import Tensors
 from nanokimi.scale import launch
 from nanokimi.scale.blocks import restoring_buffers
 from nanokimi.scale.machine import Machine
@@ -71,10 +73,19 @@ class Ranks(World):
                 raise theirs
         return results
 
-    def gather(self, value: object) -> list[Any]:
+    def gather(self, value: object) -> list:
         values = [None] * self.size
         dist.all_gather_object(values, value, self.hosts)
         return values
+
+    def join_rows(self, own: Tensors) -> Tensors:
+        ranks: list = [None] * self.size if self.is_main_process else []
+        dist.gather_object(super().join_rows(own), ranks or None, dst=0, group=self.hosts)
+        pieces = defaultdict(list)
+        for tensors in ranks:
+            for name, rows in tensors.items():
+                pieces[name].append(rows)
+        return {name: torch.cat(rows) if rows[0].ndim else rows[0] for name, rows in pieces.items()}
 
     def any(self, flag: bool) -> bool:
         votes = torch.tensor(int(flag))

@@ -90,10 +90,10 @@ class Replicas(Ranks):
             self.refuse_unused(self.unused)
 
     def updates(self, p: Tensor) -> bool:
-        return self.machine.zero_stage == 0 or self.saves(p)
+        return self.machine.zero_stage == 0 or self.owners[p] == self.rank
 
     def saves(self, p: Tensor) -> bool:
-        return self.owners[p] == self.rank
+        return self.rank == (self.owners.get(p, 0) if self.machine.zero_stage else 0)
 
     def publish(self, changed: Iterable[Tensor]) -> None:
         changed = list(changed)

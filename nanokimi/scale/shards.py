@@ -103,6 +103,9 @@ class Shards(Ranks):
         for unit in self.units:
             unit.reshard()
 
+    def saves(self, p: Tensor) -> bool:
+        return isinstance(p, nn.Parameter) or self.is_main_process
+
     def rows(self, p: Tensor) -> slice:
         height = math.ceil(len(p) / self.size)
         return slice(self.rank * height, (self.rank + 1) * height)

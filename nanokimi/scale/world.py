@@ -28,7 +28,7 @@ class World(Placement):
     """By default, place is model.to(device), and place_optimizer and sum change nothing."""
 
     ranks_here = 1  # on this machine
-    before_pass: Callable[[Tensor, Tensor], None] | None = None  # of training, to warm up for it
+    on_new_shape: Callable[[Tensor, Tensor], None] | None = None  # gets such a training batch first
 
     def __init__(self, machine: Machine, seed: int, tokens_per_pass: int) -> None:
         super().__init__(machine)
@@ -37,6 +37,7 @@ class World(Placement):
         self.device = self.pick_device(machine.device)
         self.dtype = pick_dtype(machine.dtype, self.device)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self.shapes: set[torch.Size] = set()
         self.check_settings()
 
     def pick_device(self, name: str) -> torch.device:
@@ -65,7 +66,6 @@ class World(Placement):
         """Put the model on the device: all of it, or this rank's shard."""
         machine = self.machine
         self.model = model
-        self.skeleton = blocks.without_weights(model)  # a run tries its saved weights in this
         self.place_tables(model)
         compile_blocks = machine.compile
         if machine.master_weights and self.dtype == torch.float32:
@@ -78,9 +78,8 @@ class World(Placement):
         if machine.activation_checkpointing:
             blocks.checkpoint_blocks(model, compile_blocks)
         self.move(model)
-        if hasattr(model, "after_step") and (
-            machine.master_weights or self.is_sharded or self.size > 1
-        ):
+        is_plain = self.size == 1 and not (machine.master_weights or self.is_sharded)
+        if hasattr(model, "after_step") and not is_plain:
             wrap_after_step(model, self)
         return model
 
@@ -151,10 +150,7 @@ class World(Placement):
         """This rank's rows as inputs and targets on the device, a forward pass at a time."""
         size = self.micro_batch_size(rows)
         for start in range(0, len(rows), size):
-            x, y = self.on_device(rows[start : start + size])
-            if self.before_pass and self.model.training and torch.is_grad_enabled():
-                self.before_pass(x, y)
-            yield x, y
+            yield self.on_device(rows[start : start + size])
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
@@ -176,6 +172,9 @@ class World(Placement):
         tokens = tokens.to(self.device)
         inputs = tokens[:, :-1].clamp(min=0)  # -1 pads the last window
         targets = tokens[:, 1:].contiguous()
+        if self.on_new_shape and torch.is_grad_enabled() and inputs.shape not in self.shapes:
+            self.shapes.add(inputs.shape)
+            self.on_new_shape(inputs, targets)
         return inputs, targets
 
     def any(self, flag: bool) -> bool:
