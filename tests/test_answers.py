@@ -159,7 +159,7 @@ def test_the_check_comes_before_any_work_and_alters_no_run(tiny, tmp_path, monke
     assert not (tmp_path / "run").exists()
     checked, unchecked = (tiny(name, dropout=0.1) for name in "ab")
     train(checked)
-    monkeypatch.setattr(diagnosis, "check_causal", lambda *_: True)
+    monkeypatch.setattr(causality, "check", lambda *_: True)
     train(unchecked)
     first, second = weights_of(checked.out_dir), weights_of(unchecked.out_dir)
     torch.testing.assert_close(first, second, rtol=0, atol=0)

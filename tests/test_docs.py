@@ -7,7 +7,7 @@ from conftest import ROOT, configured
 
 import nanokimi
 from nanokimi.evaluate import EvaluateSettings
-from nanokimi.inspection import InspectSettings
+from nanokimi.inspection.__main__ import InspectSettings
 from nanokimi.plot import PlotSettings
 from nanokimi.settings.schema import describe, schema_of
 from sample import SampleSettings

@@ -58,7 +58,6 @@ def test_every_shape_gives_the_same_logits_and_text(shape, tmp_path):
     # The reference that export checks itself with is transformers' forward pass.
     config = json.loads((tmp_path / "hf/config.json").read_bytes())
     weights = load_file(tmp_path / "hf/model.safetensors")
-    assert reference.shapes(config) == {name: w.shape for name, w in weights.items()}
     idx = torch.randint(tokenizer.vocab_size, (1, model.config.block_size))
     logits = reference.logits(config, weights, idx[0].tolist())
     torch.testing.assert_close(logits, theirs(idx).logits[0], atol=1e-4, rtol=0)

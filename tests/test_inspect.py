@@ -82,7 +82,7 @@ def test_it_stays_off_the_clock(tiny, monkeypatch):
         now[0] += 1000
         return [1.0]
 
-    monkeypatch.setattr("nanokimi.run.run.time.perf_counter", clock)
+    monkeypatch.setattr("nanokimi.run.clock.time.perf_counter", clock)
     monkeypatch.setattr(updates, "spectrum", slow_spectrum)
     assert train(tiny(inspect_interval=2))["train_seconds"] < 1000 < now[0]
 

@@ -120,7 +120,7 @@ def test_one_launch_takes_a_stack_of_awkward_gradients(kernel, device, monkeypat
     rank_one = G[:, :1] @ G[:1]
     stack = torch.stack([G * 1e-25, G * 1e37, rank_one, 0 * G]).to(device)
     before = stack.clone()
-    newton_schulz(G.to(device), backend="triton")  # the check
+    newton_schulz(G.to(device).repeat(2, 1, 1), backend="triton")  # the check
     launches = []
     kernel.fused_kernel.add_pre_run_hook(lambda *args, **kwargs: launches.append(1))
     tiny, huge, lifted, zero = newton_schulz(stack, backend="triton")

@@ -59,7 +59,7 @@ def test_overwriting_keeps_the_old_run_until_the_new_one_has_saved(cfg, tmp_path
     assert contents(cfg.out_dir) == before
 
 
-@pytest.mark.parametrize("learning_rate", [0.02, 1e9], ids=["saves", "diverges"])
+@pytest.mark.parametrize("learning_rate", [0.02, 100], ids=["saves", "diverges"])
 def test_a_kill_at_any_moment_of_overwriting_leaves_one_whole_run(
     cfg, tmp_path, monkeypatch, learning_rate
 ):

@@ -120,7 +120,7 @@ def test_the_clock_stops_for_evaluating_and_saving(tiny, monkeypatch):
     def ticking(work, seconds):
         return lambda *args: now.insert(0, now[0] + seconds) or work(*args)
 
-    monkeypatch.setattr("nanokimi.run.run.time.perf_counter", lambda: now[0])
+    monkeypatch.setattr("nanokimi.run.clock.time.perf_counter", lambda: now[0])
     monkeypatch.setattr(k2.Kimi, "forward", ticking(forward, 1))
     monkeypatch.setattr(checkpoint, "save", ticking(save, 100))
     assert train(tiny(eval_interval=2, checkpoint_interval=1))["train_seconds"] == 6
