@@ -138,11 +138,11 @@ class TrainedModel:
 
     def attention(self, prompt: str) -> Tensor:
         """(layers, heads, T, T): row i has the weights with which token i reads each token."""
-        tokens = self.tokenizer.encode(prompt)
+        tokens = inspection.encode(self._saved, self.tokenizer, prompt)
         block_size = models.config_values(self.model)["block_size"]
         if not 1 <= len(tokens) <= block_size:
             raise UserError(f"the prompt must have 1 to {block_size} tokens, not {len(tokens):,}")
-        return inspection.attention(self.model, tokens)
+        return inspection.attention(self.model, tokens, inspection.window_of(self._saved))
 
     def inspect(self, prompt: str = "", *, to: str | Path = "") -> inspection.Page:
         """The page of `nanokimi inspect`, which a notebook shows inline. `to` also saves it."""

@@ -17,12 +17,12 @@ from torch import nn
 import nanokimi
 from nanokimi.errors import UserError
 from nanokimi.inspection import __main__ as inspect_run
-from nanokimi.inspection import figures
+from nanokimi.inspection import figures, spelling
 from nanokimi.run import updates
 from train import train
 
 FLAT = dict(min_lr_fraction=1.0)  # so that a shorter run is the start of a longer one
-PROMPT = "</script><b>$1$</b> <!-- é\n"
+PROMPT = "</script><b>$1$</b> <!-- 中\n  x"
 
 
 def recorded(run):
@@ -112,6 +112,20 @@ def fit(text, tmp_path, monkeypatch):
     return lambda **changes: nanokimi.fit(**TINY | dict(dataset=text) | changes)
 
 
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr(figures, "picture", lambda title, *_: figures.Picture(title, ""))
+
+
+def data_of(page):
+    return json.loads(re.search("const data = (.*);", page)[1])
+
+
+def plain(name):
+    """Without the invisible marks that isolate a quotation."""
+    return re.sub("[\u2068\u2069]", "", name)
+
+
 @torch.no_grad()
 def test_k2s_attention_is_that_of_transformers(fit, tmp_path):
     transformers = pytest.importorskip("transformers")
@@ -127,17 +141,20 @@ def test_k2s_attention_is_that_of_transformers(fit, tmp_path):
 
 
 @torch.no_grad()
-def test_other_models_attention(fit):
+def test_other_models_attention(fit, no_figures):
     trained = fit(model="gpt2", learning_rate=0.2)
     model, block = trained.model, trained.model.blocks[0]
     x = model.embed.weight[trained.tokenizer.encode("1 times")] + model.position_embed.weight[:7]
     q, k, _ = block.attn.qkv(block.attn_norm(x)).view(7, 3, 2, 8).permute(1, 2, 0, 3)
     logits = q @ k.mT / math.sqrt(8) + torch.full((7, 7), -math.inf).triu(1)
     torch.testing.assert_close(trained.attention("1 times")[0], logits.softmax(-1))
+    page = trained.inspect("1")
+    assert page.count("has no expert layer") == 2 and "Not listed" not in page
 
     k3 = fit(model="k3", n_layer=3, delta_ratio=1, max_iters=1)  # delta, latent, latent
     assert k3.attention("1 times").shape == (2, 2, 7, 7)
     assert k3.attention("1").eq(1).all()
+    assert re.search(r"Not listed: blocks.0.attn \(DeltaAttention\).\s+A delta", k3.inspect("1"))
     for prompt in ("", "1" * 17):
         with pytest.raises(UserError, match="must have 1 to 16 tokens"):
             k3.attention(prompt)
@@ -188,21 +205,90 @@ class OddNames(TorchsOwn):
         return getattr(self, "</script><!--")(x, x, x, attn_mask=future)[0]
 
 
-def test_a_modules_name_is_taken_for_no_method_and_no_markup(fit, monkeypatch):
-    monkeypatch.setattr("nanokimi.plots.png", lambda *_, **__: b"")
+def test_a_modules_name_is_taken_for_no_method_and_no_markup(fit, no_figures):
     page = fit(model=OddNames, max_iters=1).inspect("1 times")
     assert page.count("</script>") == 1 and "<!--" not in page
-    data = json.loads(re.search("const data = (.*);", page)[1])
-    assert data["attention"][0][0] == "</script><!--"
+    assert data_of(page)["attention"][0][0] == "</script><!--"
 
 
-def test_a_model_with_windows_is_told_to_keep_to_one(fit, monkeypatch):
-    monkeypatch.setattr("nanokimi.plots.png", lambda *_, **__: b"")
-    trained = fit(model="speedrun", ngram_rows=64, attention_window=4, max_iters=1)
-    assert trained.attention("1 ti").shape == (2, 2, 4, 4)
-    with pytest.raises(UserError, match="a prompt that fits in one"):
-        trained.attention("1 times")
-    assert trained.inspect("1 times").count("a prompt that fits in one") == 2
+def test_windows_of_attention_are_those_of_their_texts_alone(fit, no_figures):
+    no_lookups = dict(ngram_orders=[], copy_orders=[])  # which would see beyond a window
+    trained = fit(model="speedrun", attention_window=4, learning_rate=0.2, **no_lookups)
+    windows = {0: "12 t", 4: "imes", 8: " 1"}
+    expected = torch.zeros(2, 2, 10, 10)
+    visits = []
+    for start, text in windows.items():
+        end = start + len(text)
+        expected[:, :, start:end, start:end] = trained.attention(text)
+        visits += data_of(trained.inspect(text))["experts"][0][1]
+    torch.testing.assert_close(trained.attention("12 times 1"), expected)
+    page = trained.inspect("12 times 1")
+    assert data_of(page)["experts"] == [["blocks.1.mlp", visits]]
+    assert "windows of 4 tokens" in page and "windows of" not in trained.inspect("12 t")
+
+
+@torch.no_grad()
+def test_a_lists_line_ends_are_end_of_text(fit, text, no_figures):
+    text.write_text("".join(f"{a}{b}\n" for a in "abcdefghij" for b in "abcdefghij"))
+    trained = fit()
+    eot = trained.tokenizer.eot
+    tokens = torch.tensor([eot, 0, 1, eot, 2])
+    losses = F.cross_entropy(trained.model(tokens[None])[0][0, :-1], tokens[1:], reduction="none")
+    shown = data_of(trained.inspect("ab\nc"))["tokens"]
+    assert [plain(token["name"]) for token in shown] == ["“↵”", "“a”", "“b”", "“↵”", "“c”"]
+    assert [token["loss"] for token in shown[1:]] == pytest.approx(losses.tolist(), rel=1e-5)
+    assert trained.attention("ab\nc").shape == (2, 2, 4, 4)
+
+
+def test_a_token_is_named_by_the_characters_that_it_is_part_of():
+    tokens = [b"\x80", b"a \xe4", b"\xb8", b"\xad\xf0\x9f", b"\x98\x80\n\t", "\u202e".encode()]
+    characters = spelling.characters_of(tokens)
+    assert "".join(char.text for char in characters) == "�a 中😀\n\t\u202e"
+    assert [plain(spelling.token_name(i, characters)) for i in range(6)] == [
+        "“�”",
+        "“a␣” + “中” (part 1 of 3)",
+        "“中” (part 2 of 3)",
+        "“中” (part 3 of 3) + “😀” (part 1 of 2)",
+        "“😀” (part 2 of 2) + “↵⇥”",
+        "“<U+202E>”",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("before", "guess", "name"),
+    [
+        (b"a\xe4\xb8", b"\x8a", "“上”"),
+        (b"", b" \xe4", "“␣” + first byte of “中” or the like"),
+        (b"\xf0\x9f", b"\x98", "first 3 bytes of “😀” or the like"),  # the first that starts so
+        (b"\xe4", b"x", "“�x”"),
+        (b"", b"\xf4", "first byte of “�” or the like"),  # only private characters start so
+    ],
+)
+def test_a_guess_is_named_by_what_it_would_spell(before, guess, name):
+    assert plain(spelling.guess_name(before, guess, "a中")) == name
+
+
+def test_the_validation_text_is_shown_in_whole_characters(fit, text, no_figures):
+    text.write_text("上下中" * 300, encoding="utf-8")
+    data = data_of(fit(tokenizer="byte", max_iters=20).inspect())
+    assert len(data["tokens"]) == 15 and {char for char, _ in data["characters"]} == set("上下中")
+    for position in (3, 6, 9):  # all three start with one byte
+        char, _ = data["characters"][position // 3]
+        name, _, is_right = data["tokens"][position]["guesses"][0]
+        assert is_right and plain(name) == f"first byte of “{char}” or the like"
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        (dict(n_experts=0), "no experts, since n_experts=0"),
+        (dict(n_layer=1), "no experts, since n_dense_layers=1"),
+        (dict(max_iters=0), "has taken no step"),
+        (dict(inspect_interval=50), "with inspect_interval=50, no step"),
+    ],
+)
+def test_both_views_that_a_setting_rules_out_name_it(fit, no_figures, changes, reason):
+    assert fit(**dict(max_iters=1) | changes).inspect("1").count(reason) == 2
 
 
 def absent_views(page):
@@ -210,8 +296,7 @@ def absent_views(page):
     return {name for name, body in sections if 'class="absent"' in body}
 
 
-def test_the_page_says_what_a_run_lacks(fit, text, monkeypatch):
-    monkeypatch.setattr("nanokimi.plots.png", lambda *_, **__: b"")
+def test_the_page_says_what_a_run_lacks(fit, text, no_figures):
     trained = fit(model=Bigram, max_iters=1)
     with pytest.raises(UserError, match="has no attention"):
         trained.attention("1")
@@ -223,8 +308,7 @@ def test_the_page_says_what_a_run_lacks(fit, text, monkeypatch):
     assert absent_views(trained.inspect("12")) == lacking | {"groups"}
 
 
-def test_limits_keep_the_page_small_and_other_files_safe(fit, tmp_path, monkeypatch):
-    monkeypatch.setattr("nanokimi.plots.png", lambda *_, **__: b"")
+def test_limits_keep_the_page_small_and_other_files_safe(fit, tmp_path, no_figures):
     trained = fit(max_iters=0, block_size=300, n_head=32, head_dim=4, final_eval_tokens=300)
     assert 1_900_000 < len(trained.inspect()) < 2_200_000  # which leaves the figures their room
     with pytest.raises(UserError, match="has 154 tokens, and a page on this model holds 153"):
@@ -261,9 +345,11 @@ def browser():
 @torch.no_grad()
 def test_the_page_in_a_browser(browser, fit, tmp_path):
     name = "<b>$x$" if os.name == "posix" else "$x$"
-    trained = fit(tokenizer="byte", block_size=32, inspect_interval=3, out_dir=name)
+    trained = fit(
+        tokenizer="byte", block_size=32, inspect_interval=3, out_dir=name, learning_rate=0.2
+    )
     inline = trained.inspect(PROMPT, to="page.html")._repr_html_()
-    page = browser.new_page(viewport={"width": 360, "height": 700})
+    page = browser.new_page(viewport={"width": 360, "height": 700}, has_touch=True)
     problems = []
     page.on("pageerror", problems.append)
     page.on(
@@ -272,7 +358,7 @@ def test_the_page_in_a_browser(browser, fit, tmp_path):
     page.goto((tmp_path / "page.html").as_uri())
 
     assert page.inner_text("h1") == name and page.locator(".absent").count() == 0
-    assert page.text_content("#shaded") == PROMPT.replace("é", "·é").replace("\n", "↵")
+    assert page.text_content("#shaded") == PROMPT.replace("\n", "↵")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 11
 
@@ -281,21 +367,39 @@ def test_the_page_in_a_browser(browser, fit, tmp_path):
     inputs = []
     moe.register_forward_pre_hook(lambda _, args: inputs.append(args[0][0]))
     log_probs = trained.model(tokens)[0][0].log_softmax(-1)
+    losses = F.cross_entropy(log_probs[:-1], tokens[0, 1:], reduction="none")
     page.hover("#shaded > span >> nth=3")
-    assert f"a loss of {-log_probs[2, tokens[0, 3]]:.2f}" in page.inner_text("#guesses")
-    page.focus("#shaded > span >> nth=3")
-    page.keyboard.press("ArrowRight")
-    assert f"a loss of {-log_probs[3, tokens[0, 4]]:.2f}" in page.inner_text("#guesses")
+    assert f"a loss of {losses[2]:.2f}" in page.inner_text("#guesses")
+    page.press("#shaded", "ArrowRight")
+    assert f"a loss of {losses[3]:.2f}" in page.inner_text("#guesses")
     assert f"{log_probs[3].exp().max():.1%}" in page.inner_text("#guesses div >> nth=0")
+    page.tap("#shaded .cells > span >> nth=1")
+    assert "Token 27, “中” (part 2 of 3)" in plain(page.inner_text("#guesses"))
+    page.tap("#losses button >> nth=0")
+    assert f"a loss of {losses[24]:.2f}" in page.inner_text("#guesses")
+
+    def colors(selector):
+        script = "all => all.map(element => getComputedStyle(element).backgroundColor)"
+        return page.eval_on_selector_all(selector, script)
+
+    edges = [float(tick[:-1]) for tick in page.locator("#probability-ticks > *").all_inner_texts()]
+    levels = np.digitize(100 * (-losses).exp(), edges)
+    for theme, paper in [("dark", "rgb(20, 20, 20)"), ("light", "rgb(255, 255, 255)")]:
+        page.emulate_media(color_scheme=theme)
+        scale = colors("#loss-ramp > *")
+        assert colors("body") == [paper] and len(set(scale)) == 8 and len(set(levels)) > 1
+        assert colors("#shaded .token")[1:] == [scale[level] for level in levels]
 
     page.select_option("#layer", "blocks.1.attn")
     page.select_option("#head", "1")
     alphas = page.evaluate(
         """() => [...document.querySelector("canvas").getContext("2d")
-            .getImageData(0, 0, 28, 28).data].filter((_, i) => i % 4 == 3)"""
+            .getImageData(0, 0, 32, 32).data].filter((_, i) => i % 4 == 3)"""
     )
-    drawn = torch.tensor(alphas).view(28, 28) / 255
+    drawn = torch.tensor(alphas).view(32, 32) / 255
     torch.testing.assert_close(drawn, trained.attention(PROMPT)[1, 1].sqrt(), atol=0.0021, rtol=0)
+    page.tap("canvas", position={"x": 5, "y": 1})
+    assert plain(page.inner_text("#most-read .bar")) == "100%token 1, “<”"
 
     chosen, weights = moe.route(inputs[0])
     ranked = [sorted(zip(w, c), reverse=True) for w, c in zip(weights.tolist(), chosen.tolist())]
@@ -303,5 +407,20 @@ def test_the_page_in_a_browser(browser, fit, tmp_path):
     assert page.locator("#visits small").all_text_contents() == expected
 
     page.set_content(inline)  # as a notebook shows it
-    assert page.frame_locator("iframe").locator("#shaded > span").count() == 28
+    assert page.frame_locator("iframe").locator("#shaded .token").count() == 32
     assert not problems
+
+
+def test_code_keeps_its_lines_and_indentation(browser, fit, text, no_figures):
+    code = "if x:\n    if y:\n        z\n"
+    text.write_text("".join(f"{code}{n}\n" for n in range(300)))
+    trained = fit(tokenizer="bpe", vocab_size=300, max_iters=1)
+    assert b"\n    " in [trained.tokenizer.tokens[i][:5] for i in trained.tokenizer.encode(code)]
+    page = browser.new_page()
+    page.set_content(trained.inspect(code))
+    for view in ("shaded", "read", "visits"):
+        starts = page.locator(f"#{view} > span").filter(has_text=re.compile("^(if|z)"))
+        first, second, third = (start.bounding_box() for start in starts.all())
+        assert first["y"] < second["y"] < third["y"]
+        indent = second["x"] - first["x"]
+        assert indent > 30 and third["x"] == pytest.approx(first["x"] + 2 * indent, abs=1)

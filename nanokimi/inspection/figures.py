@@ -24,6 +24,7 @@ MOST_BYTES = 70_000  # of a picture
 BLUES = ["#b5d4e9", "#6baed6", "#2171b5", "#08306b"]  # of a layer's spectra, from early to late
 MOST_STEPS = 50  # along the axis of the experts' load
 MOST_BANDS = 16  # more experts could not be told apart
+LABELS = {"lr": "learning rate", "grad_norm": "gradient norm, before clipping"}
 
 
 class Picture(NamedTuple):
@@ -57,12 +58,14 @@ def curve_pictures(lines: list[Metrics]) -> list[Picture]:
         return []
     pictures = [picture("loss", curves.draw_losses, {"validation": lines}, "step", "val_loss")]
     names = [n for n in curves.other_values({"": lines}) if n not in ("max_logit", "expert_load")]
-    return pictures + [picture(name, draw_value, lines, name) for name in names[:MOST_PANELS]]
+    for name in names[:MOST_PANELS]:
+        pictures.append(picture(LABELS.get(name, name), draw_value, lines, name))
+    return pictures
 
 
 def draw_value(axes: "Axes", lines: list[Metrics], name: str) -> None:
     curves.draw_value(axes, lines, "step", name, "C0")
-    axes.set_ylabel(plots.label(name), parse_math=False)
+    axes.set_ylabel(plots.label(LABELS.get(name, name)), parse_math=False)
 
 
 def by_layer(lines: list[Update]) -> dict[str, dict[int, list[Update]]]:
@@ -82,15 +85,18 @@ def draw_spectra(axes: "Axes", steps: dict[int, list[Update]]) -> None:
     shown = spread(steps, len(BLUES))
     for step, color in zip(shown, BLUES[-len(shown) :]):
         curves.draw_spectrum(axes, updates.quartiles(steps[step])[1:2], color, f"step {step}")
-    axes.legend(loc="lower left")
+    axes.set(xlabel="rank of the singular value (% of them all)", ylabel="size (the largest is 1)")
+    axes.legend()
 
 
 def size_pictures(lines: list[Update]) -> list[Picture]:
     if not lines:
         return []
     sizes = {
-        "update RMS": lambda line: line["update_rms"],
-        "update RMS / weight RMS": lambda line: line["update_rms"] / (line["weight_rms"] or np.inf),
+        "change to a weight (RMS)": lambda line: line["update_rms"],
+        "change / size of a weight": lambda line: (
+            line["update_rms"] / (line["weight_rms"] or np.inf)
+        ),
     }
     return [picture(name, draw_sizes, lines, name, size) for name, size in sizes.items()]
 
@@ -109,7 +115,8 @@ def draw_sizes(axes: "Axes", lines: list[Update], name: str, size: Callable) -> 
 
 def logit_pictures(lines: list[Metrics], tau: float) -> list[Picture]:
     _, logits = curves.series(lines, "step", "max_logit")
-    return [picture("max_logit", draw_logits, {"largest logit": lines}, tau)] if logits else []
+    runs = {"largest logit": lines}
+    return [picture("the largest logit of any head", draw_logits, runs, tau)] if logits else []
 
 
 def draw_logits(axes: "Axes", runs: curves.Runs, tau: float) -> None:
@@ -117,7 +124,7 @@ def draw_logits(axes: "Axes", runs: curves.Runs, tau: float) -> None:
         steps, logits = curves.series(lines, "step", "max_logit")
         axes.plot(steps, list(map(max, logits)), ".-", markevery=[-1], linewidth=1, label=name)
     if tau:
-        axes.axhline(tau, color="k", linestyle=":", label=f"tau = {tau:g}")
+        axes.axhline(tau, color="k", linestyle=":", label=f"QK-Clip's limit, tau = {tau:g}")
     axes.set(xlabel="step", ylabel="largest attention logit")
     axes.legend()
 
@@ -130,14 +137,25 @@ def load_pictures(lines: list[Metrics]) -> list[Picture]:
     if loads.ndim != 3:
         return []
     steps = [line["step"] for line in lines]
-    layers = spread(range(loads.shape[1]), MOST_PANELS)
-    return [picture(f"expert layer {i}", draw_load, steps, loads[:, i]) for i in layers]
+    n_layers = loads.shape[1]
+    return [
+        picture(f"expert layer {i + 1} of {n_layers}", draw_load, steps, loads[:, i])
+        for i in spread(range(n_layers), MOST_PANELS)
+    ]
 
 
 def draw_load(axes: "Axes", steps: list[int], load: np.ndarray) -> None:
     """`load` is (steps, experts). Expert 0 is at the bottom."""
     if load.shape[1] <= MOST_BANDS:
-        axes.stackplot(steps, 100 * load.T)
+        axes.stackplot(steps, 100 * load.T, labels=list(map(str, range(load.shape[1]))))
+        axes.legend(
+            title="expert",
+            reverse=True,
+            fontsize="small",
+            labelspacing=0.1,
+            loc="center left",
+            bbox_to_anchor=(1, 0.5),
+        )
         axes.set_ylim(0, 100)
     else:
         axes.plot(steps, 100 * load.max(1), label="the busiest expert")
