@@ -93,7 +93,7 @@ def draw_losses(axes: "Axes", runs: Runs, x: str, loss: str) -> None:
         labels.append(f"counting n-grams: {level:.3f}")
 
     title = "pale: training batches" if loss == "val_loss" else None
-    legend = axes.legend(handles, labels, title=title, loc="upper right")
+    legend = axes.legend(handles, labels, title=title, loc="best")
     for text in legend.get_texts():
         text.set_parse_math(False)
     axes.set_ylabel(LOSS_LABELS[loss])

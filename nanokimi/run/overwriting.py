@@ -117,6 +117,9 @@ def old_paths(run: Path) -> list[Path]:
 
 def delete(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
+        trash = path.with_name(".unfinished-deletion")  # never half a folder under its own name
+        shutil.rmtree(trash, ignore_errors=True)
+        files.rename(path, trash)
+        shutil.rmtree(trash)
     else:
         path.unlink()
