@@ -47,7 +47,7 @@ def bench_training(world: World) -> Iterator[Row]:
         text.write_bytes(Path(__file__).read_bytes() * 8)
         run = Path(folder, "run")
         flags = dict(dataset=str(text), out_dir=str(run), device=str(world.device), quiet=True)
-        steps = dict(max_iters=40 if world.device.type == "cuda" else 12, log_interval=4)
+        steps = dict(max_iters=12 if world.device.type == "cpu" else 40, log_interval=4)
         whole_context = dict(short_context_fraction=0)
         cfg = configure(Settings, [f"config/{config}.py"], flags | steps | whole_context)
         train(cfg)

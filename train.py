@@ -98,6 +98,7 @@ def train(config: Config) -> dict:
     # `world` is the device or, under torchrun, all of them. On one, place() is model.to(device).
     model = world.place(models.build(config.values, data.tokenizer.vocab_size))  # model.py
     optimizer = world.place_optimizer(optimizers.build(model, config.values))  # optimizer.py
+    run.load_weights(model)  # if it resumes or fine-tunes
     if config.compile:
         model.compile()
     scaler = world.scaler  # torch's GradScaler, which acts only in fp16
@@ -109,7 +110,7 @@ def train(config: Config) -> dict:
     product = model  # the weights that are validated, sampled and exported
     validate = partial(evaluate, product, data, world, block_size)
 
-    with run.open(state, product, data, validate):  # restores a checkpoint, if there is one
+    with run.open(state, product, data, validate):  # if it resumes, this restores the state
         for step in range(run.step + 1, cfg.max_iters + 1):
             # 1. The learning rate, the batch and dropout depend on the seed and the step alone,
             # so a resumed run repeats an unbroken one.

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,7 @@ from nanokimi.loader import top_level
 from nanokimi.notes import muted
 from nanokimi.once import one_command
 from nanokimi.plugins import given, models
-from nanokimi.run import code, curves, folder, resume
+from nanokimi.run import code, curves, folder, probe, resume
 from nanokimi.run.changes import load_run
 from nanokimi.run.checkpoint import Checkpoint, find_run
 from nanokimi.run.metrics import Metrics, read_metrics
@@ -163,8 +164,10 @@ class TrainedModel:
 
     def export(self, to: str | Path) -> None:
         """As `nanokimi export`, of this model, whatever has become of its folder."""
-        weights = {name: x.to("cpu", copy=True) for name, x in self.model.state_dict().items()}
-        export.write(self._saved, weights, export.destination_for(os.fspath(to), self.folder))
+        target = export.destination_for(os.fspath(to), self.folder)
+        model = deepcopy(self.model).to("cpu", torch.float32)
+        logits = probe.of_model(model, self.tokenizer.vocab_size, self.settings["block_size"])
+        export.write(self._saved, model.state_dict(), logits, target)
 
 
 def load(

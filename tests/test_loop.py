@@ -19,7 +19,7 @@ from train import train
 
 
 def edited_train(folder, *edits):
-    (folder / "script").mkdir()
+    (folder / "script").mkdir(exist_ok=True)
     return loader.load(Path(edited_model(folder / "script", *edits, original="train.py"))).train
 
 
@@ -80,18 +80,69 @@ def test_a_batch_ramp_counts_the_tokens_that_it_trained_on(tiny, tmp_path, monke
     assert last["tokens"] == (2 * 1 + 4 * 4) * 16
 
 
-def test_a_tensor_a_list_and_a_number_are_restored(tiny, tmp_path, monkeypatch):
-    added = (
-        "    total, seen = torch.zeros(()), []\n    state |= dict(total=total, seen=seen, n=0)\n"
+@pytest.mark.parametrize("setting", ["activation_checkpointing", "master_weights"])
+def test_a_copy_of_a_wrapped_model_uses_its_own_weights(tiny, tmp_path, setting):
+    last = as_documented("An average of the weights", tmp_path)(tiny(**{setting: True}))
+    saved = train(tiny("saved", init_from=tmp_path / "run", max_iters=0))
+    assert last["val_loss"] == pytest.approx(saved["val_loss"], abs=1e-5)
+
+
+def with_lines(folder, before, within, metrics=""):
+    """train.py, with a line before the loop, one in it, and more metrics."""
+    return edited_train(
+        folder,
+        *("    validate = partial", f"    {before}\n    validate = partial"),
+        *("metrics = {", f"{within}\n            metrics = {{{metrics}"),
+        *("import math", "import collections, copy, math"),
     )
-    counted = "total += batch_loss; seen.append(step); state['n'] += 1\n            "
-    counting = edited_train(
+
+
+def test_tensors_containers_and_numbers_are_restored(tiny, tmp_path, monkeypatch):
+    counting = with_lines(
         tmp_path,
-        *("    product = model", added + "    product = model"),
-        *("metrics = {", counted + "metrics = {'total': total, 'seen': seen, 'n': state['n'],"),
+        "total, seen, last = torch.zeros(()), [], collections.deque(maxlen=5); "
+        "state |= dict(total=[total], seen=seen, last=last, n=0, old=model.state_dict())",
+        "total += batch_loss; seen.append(step); last.append(step); state['n'] += 1; "
+        "state['late'] = state.get('late', 0) + 1; "
+        "state['old'] = {name: 0 * x for name, x in state['old'].items()}",
+        "'total': total, 'seen': seen, 'counts': [len(last), state['n'], state['late']],",
     )
     last = assert_resumes_exactly(counting, tiny, monkeypatch)
-    assert (last["seen"], last["n"]) == ([1, 2, 3, 4, 5, 6], 6) and last["total"] > 6 * last["loss"]
+    assert (last["seen"], last["counts"]) == ([1, 2, 3, 4, 5, 6], [5, 6, 6])
+    assert last["total"] > 6 * last["loss"]
+
+
+def test_a_scheduler_of_torchs_resumes(tiny, tmp_path, monkeypatch):
+    scheduled = edited_train(
+        tmp_path,
+        "    product = model",
+        "    state['lr'] = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)\n"
+        "    product = model",
+        *('group["lr"] = group["peak_lr"] * lr_scale', "pass"),
+        *("optimizer.zero_grad()", "optimizer.zero_grad(); state['lr'].step()"),
+    )
+    assert_resumes_exactly(scheduled, tiny, monkeypatch)
+
+
+def test_a_product_that_could_not_be_saved_or_restored_is_refused(tiny, tmp_path):
+    for line, message in [
+        ("product = copy.deepcopy(model)", "must be in state"),
+        ("state['a'] = product = torch.optim.swa_utils.AveragedModel(model)", "take .module"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            with_lines(tmp_path, line, "pass")(tiny())
+    with_lines(tmp_path, "state['a'] = nn.Linear(2, 2)", "pass")(tiny())
+    with pytest.raises(UserError, match=r"state\['a'\] does not fit"):
+        with_lines(tmp_path, "state['a'] = nn.Linear(2, 3)", "pass")(tiny(init_from="resume"))
+
+
+def test_a_setting_that_a_plug_in_takes_may_change_on_resuming(tiny, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from nanokimi import Muon\n"
+        "def create(params, lr, weight_decay, max_iters): return Muon(params, lr / max_iters)"
+    )
+    train(cfg := tiny(optimizer=tmp_path / "mine.py"))
+    assert train(cfg.replace(init_from="resume", max_iters=9))["step"] == 9
 
 
 @pytest.mark.parametrize(
@@ -126,6 +177,7 @@ def test_overwriting_leaves_no_old_page_and_a_loaded_model_exports_itself(text, 
     first.inspect(to=first.folder / "inspect.html")
     nanokimi.fit(**values, seed=1)
     assert not (first.folder / "inspect.html").exists()
+    first.model.embed.weight.data *= 2
     first.export(tmp_path / "exported")
     written = load_file(tmp_path / "exported" / "model.safetensors")["model.embed_tokens.weight"]
     assert torch.equal(written, first.model.embed.weight)

@@ -90,6 +90,25 @@ def test_a_kill_at_any_moment_of_overwriting_leaves_one_whole_run(
         assert held(state).keys() == held(run).keys()
 
 
+def test_what_a_user_does_after_a_killed_overwrite_costs_nothing(cfg, tmp_path, monkeypatch):
+    def kill(*_):
+        shutil.copytree(cfg.out_dir, killed)
+        raise Interrupted
+
+    killed = tmp_path / "killed"
+    log = read_metrics(Path(cfg.out_dir))
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Run, "record", kill)
+        train(cfg.replace(overwrite=True, seed=2))
+    (killed / "code" / "notes.txt").write_text("precious")
+    (killed / ".overwritten-2024").write_text("precious")
+    (aside,) = (killed / "checkpoints").iterdir()
+    aside.rename(aside.with_name("step-000006"))
+    assert nanokimi.load(killed).metrics == log
+    resume(cfg.replace(out_dir=killed), max_iters=7)
+    assert list(contents(killed).values()).count(b"precious") == 2
+
+
 @links
 def test_overwriting_never_deletes_what_it_reads(cfg, tmp_path):
     (tmp_path / "alias").symlink_to(Path(cfg.out_dir))

@@ -14,12 +14,14 @@ from nanokimi.run import changes, probe
 from nanokimi.run.checkpoint import Checkpoint
 
 
-def as_deepseek(saved: Checkpoint, weights: Tensors) -> tuple[Json, Tensors]:
+def as_deepseek(
+    saved: Checkpoint, weights: Tensors, expected: probe.Probe | None
+) -> tuple[Json, Tensors]:
     """The config and the weights to export. No code is run that the run holds or names."""
     trained = f"{saved.run} was trained with model={saved.settings.get('model', 'k2')}"
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise UserError(f"{saved.path} has weights that are not finite: export another checkpoint")
-    expected = saved.probe or probe_of_model_py(saved, weights)
+    expected = expected or probe_of_model_py(saved, weights)
     try:
         config = config_json(saved.model_config, saved.tokenizer["eot"])
         renamed = rename(weights, saved.model_config)

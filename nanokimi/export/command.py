@@ -19,6 +19,7 @@ from nanokimi.export.destination import destination_for, is_gguf, writing
 from nanokimi.export.tokenizer import Json, tokenizer_config, tokenizer_json
 from nanokimi.packing import Tensors
 from nanokimi.run import checkpoint
+from nanokimi.run.probe import Probe
 
 
 @dataclass
@@ -31,11 +32,14 @@ class ExportSettings:
 def export(cfg: ExportSettings) -> None:
     run = checkpoint.find_run(cfg.out_dir)
     target = destination_for(os.fspath(cfg.to), run)  # refused before any weights are read
-    write(*checkpoint.load(run, cfg.checkpoint), target)
+    saved, weights = checkpoint.load(run, cfg.checkpoint)
+    write(saved, weights, saved.probe, target)
 
 
-def write(saved: checkpoint.Checkpoint, weights: Tensors, target: Path) -> None:
-    config, weights = as_deepseek(saved, weights)  # which checks that the logits are the same
+def write(
+    saved: checkpoint.Checkpoint, weights: Tensors, probe: Probe | None, target: Path
+) -> None:
+    config, weights = as_deepseek(saved, weights, probe)  # which checks the logits
     with writing(target) as draft:
         if is_gguf(target):
             from nanokimi.export import gguf  # it imports an optional package

@@ -84,16 +84,18 @@ def check_model(saved: Checkpoint, cfg: Config, is_own: bool) -> bool:
     return True
 
 
-def check_loop(
-    saved: Checkpoint, state: dict, movements: list[float] | None, is_accepted: bool
-) -> None:
+def check_loop(saved: Checkpoint, cfg: Config, state: dict) -> None:
     """Before resuming: the loop's state and the optimizer's steps must be what they were."""
-    code = saved.run / saved.meta.get("code", "code")
-    if lost := [name for name in saved.extras if name not in state]:
-        message = f"the loop of {saved.run} kept {', '.join(lost)} in its state, and today's does"
-        stop(f"{message} not. The run keeps a copy of its script in {code}", is_accepted)
+    if lost := [name for name in saved.meta.get("state_names", []) if name not in state]:
+        stop(
+            f"the loop of {saved.run} kept {', '.join(lost)} in its state, and today's does not. "
+            f"The run keeps a copy of its script in {saved.run / saved.meta['code']}",
+            cfg.accept_code_change,
+        )
+    as_it_was = cfg.values | saved.exact(saved.settings) | {"optimizer": cfg.optimizer}
+    movements = optimizer_probe.movements(as_it_was)
     if optimizer_probe.has_changed(saved.meta.get("optimizer_probe"), movements):
-        stop(optimizer_message(saved), is_accepted)
+        stop(optimizer_message(saved), cfg.accept_code_change)
 
 
 def shapes_of(weights: Tensors) -> dict[str, list[int]]:

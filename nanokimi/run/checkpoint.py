@@ -67,7 +67,6 @@ class Checkpoint:
             self.model_config = self.exact(self.meta["model"])
             self.tokenizer: dict = self.meta["tokenizer"]
             self.probe = Probe(**self.meta["probe"]) if self.meta.get("probe") else None
-            self.extras: list[str] = [name for name, _ in self.meta.get("state", [])]
 
     def standing(self) -> Standing:
         names = [item.name for item in fields(Standing) if item.name in self.meta]
@@ -161,6 +160,8 @@ def find_once(run: Path, which: str) -> Checkpoint:
     if (run / "checkpoint.json").exists():
         return Checkpoint(run)
     saved = steps(run)
+    if not saved and overwriting.is_under_way(run):
+        raise UserError(f"a new run is overwriting {run}, and has not saved yet")
     if not saved:
         raise UserError(f"{run} holds no checkpoint" if run.exists() else f"there is no run {run}")
     latest = Checkpoint(saved[max(saved)])

@@ -92,7 +92,7 @@ def write(run: Path, sources: Sources) -> str:
 
 def hashes_in(copy: Path) -> dict[str, str]:
     paths = [path for path in copy.rglob("*") if path.is_file() and path.name != MANIFEST]
-    paths = [path for path in paths if path.parent.name != "__pycache__"]
+    paths = [path for path in paths if not {"__pycache__", ".DS_Store"} & {*path.parts[-2:]}]
     return {path.relative_to(copy).as_posix(): files.file_hash(path) for path in paths}
 
 

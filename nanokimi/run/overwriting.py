@@ -6,7 +6,9 @@ last, so the two copies of it tell how far things had come.
 """
 
 import os
+import re
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +23,7 @@ from nanokimi.run import code, folder
 FILES = ("config.json", "metrics.jsonl", "inspect.jsonl", "param_groups.json", "loss.png")
 OLD = ".overwritten-"  # before the name of each file or folder that is set aside
 OLD_CONFIG = f"{OLD}config.json"
+NAMES = re.compile("|".join([*FILES, "inspect.html", r"code(-\d+)?", r"step-\d+", r"events\..*"]))
 
 
 def check_writable(run: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
@@ -73,7 +76,7 @@ def held(run: Path) -> Iterator[None]:
 def recover(run: Path) -> None:
     """Before reading a folder, in case a process was killed while overwriting it."""
     if is_under_way(run):
-        with suppress(Timeout), FileLock(run / ".lock", timeout=0):
+        with suppress(Timeout, OSError), FileLock(run / ".lock", timeout=0):
             settle(run)
 
 
@@ -94,15 +97,31 @@ def set_aside(run: Path) -> None:
 
 
 def settle(run: Path) -> None:
-    has_begun = (run / "config.json").exists()
-    if not is_under_way(run) or (has_begun and max(folder.steps(run), default=0) > 0):
+    saves = new_saves(run) if is_under_way(run) else {}
+    if not is_under_way(run) or max(saves, default=0) > 0:
         return discard_old(run)
-    if has_begun:
+    if (run / "config.json").exists():  # the new run had begun
         folder.delete_events(run)
+        others = set(folder.steps(run).values()) - set(saves.values())
         for path in reversed(own_paths(run)):
-            delete(path)
+            if path not in others:
+                delete(path)
     for path in reversed(old_paths(run)):
-        files.rename(path, path.with_name(path.name.removeprefix(OLD)))
+        home = path.with_name(path.name.removeprefix(OLD))
+        if home.is_dir():  # the new run's, and the user has put something in it
+            files.rename(home, home.with_name(f"{home.name}-kept-{time.time_ns()}"))
+        files.rename(path, home)
+
+
+def new_saves(run: Path) -> dict[int, Path]:
+    """The checkpoints with config.json's settings. A user may have put an old one back by hand."""
+    found = {}
+    for step, path in folder.steps(run).items():
+        with suppress(OSError, ValueError, KeyError):
+            settings = files.read_json(path / "checkpoint.json")["settings"]
+            if settings == files.read_json(run / "config.json"):
+                found[step] = path
+    return found
 
 
 def discard_old(run: Path) -> None:
@@ -112,6 +131,7 @@ def discard_old(run: Path) -> None:
 
 def old_paths(run: Path) -> list[Path]:
     paths = [*run.glob(f"{OLD}*"), *run.glob(f"checkpoints/{OLD}*")]
+    paths = [path for path in paths if NAMES.fullmatch(path.name.removeprefix(OLD))]
     return sorted(paths, key=lambda path: path.name != OLD_CONFIG)
 
 

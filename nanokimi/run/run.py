@@ -79,6 +79,7 @@ class Run:
 
         self.step = 0
         self.standing = Standing()
+        self.is_new_model = False
         self.stop_asked = False
         self.is_saved_at_end = False
 
@@ -95,12 +96,26 @@ class Run:
         vocab_size = data.tokenizer.vocab_size
         checks.check_fit(self.cfg, len(data.train), len(data.val), vocab_size, self.world)
 
+    def load_weights(self, model: nn.Module) -> None:
+        """Those of an earlier run, if this one resumes or fine-tunes."""
+        source = self.source
+        world = self.world
+        if source:
+            is_own = self.continues
+            self.is_new_model = world.first(lambda: changes.check_model(source, self.cfg, is_own))
+            names = world.first(lambda: changes.fitting_weights(source, model, is_own))
+            saving.restore_weights(source.tensors("model"), model, world, names)
+            if is_own:
+                saving.restore_training_weights(source.tensors("optimizer"), model, world)
+            world.publish(model.parameters())
+
     @contextmanager
     def open(
         self, state: dict, product: nn.Module, data: "Dataset", validate: Callable[[int], Metrics]
     ) -> Iterator[None]:
         """`product` is the model, or a copy in `state`. `validate` scores it on so many tokens."""
         self.state = state
+        self.state_names = list(saving.extras(state))  # the loop may add more as it goes
         self.product = product
         self.data = data
         self.validate = validate
@@ -113,12 +128,10 @@ class Run:
         with explaining_failures(world.device, checks.SHRINK), ExitStack() as stack:
             world.agree({"their text": data.fingerprint})
             world.first(self.check_model)
-            self.optimizer_probe = world.first(lambda: optimizer_probe.movements(cfg.values))
-            if self.source:
+            self.modes.train()  # also the mode in which an optimizer's state is saved
+            world.publish(self.model.parameters())
+            if self.source and self.continues:
                 self.restore(self.source)
-            else:
-                self.modes.train()
-                world.publish(self.model.parameters())
 
             self.groups = groups.describe(self.model, self.optimizer, world, cfg.optimizer)
             self.dir, self.facts = world.first(lambda: self.claim_folder(stack))
@@ -146,36 +159,24 @@ class Run:
 
     def check_model(self) -> None:
         changes.check_repeatable(self.model, self.new_model)
+        if self.product is not self.model:
+            saving.check_product(self.product, self.state)
         causality.check(self.new_model(), self.data.tokenizer.vocab_size, self.cfg.block_size)
 
     def restore(self, source: Checkpoint) -> None:
-        """The weights and, if the checkpoint is this run's own, all else."""
+        """All but the weights, from this run's own checkpoint."""
         world = self.world
-        cfg = self.cfg
-        if self.continues:
-            loop = (self.state, self.optimizer_probe)
-            world.first(lambda: changes.check_loop(source, *loop, cfg.accept_code_change))
-        is_new_model = world.first(lambda: changes.check_model(source, cfg, self.continues))
-        names = world.first(lambda: changes.fitting_weights(source, self.model, self.continues))
-        weights = source.tensors("model")
-        world.each(lambda: saving.restore_weights(weights, self.model, world, names))
-        self.modes.train()  # the mode in which an optimizer's state is saved
-        if self.continues:
-            rest = source.tensors("optimizer")
-            world.each(lambda: saving.restore_rest(rest, source.meta, self.state, world))
-            if source.meta["scaler"]:
-                world.scaler.load_state_dict(source.meta["scaler"])
-            self.step = source.step
-            self.standing = source.standing()
-            self.is_saved_at_end = self.step == cfg.max_iters
-        if is_new_model:  # the earlier weights were judged as another model
+        world.first(lambda: changes.check_loop(source, self.cfg, self.state))
+        rest = source.tensors("optimizer")
+        world.each(lambda: saving.restore_rest(rest, source.meta, self.state, world))
+        if source.meta["scaler"]:
+            world.scaler.load_state_dict(source.meta["scaler"])
+        self.step = source.step
+        self.standing = source.standing()
+        if self.is_new_model:  # the earlier weights were judged as another model
             self.standing.best = Standing().best
-        world.publish(self.model.parameters())
-
-        has_all = self.continues and set(saving.extras(self.state)) <= set(source.extras)
-        if self.product is not self.model and not has_all:
-            self.product.load_state_dict(self.model.state_dict())
-        if 0 < self.step == cfg.max_iters:  # only the final evaluation is left
+        self.is_saved_at_end = self.step == self.cfg.max_iters
+        if self.is_saved_at_end and self.step > 0:  # only the final evaluation is left
             self.modes.eval()
 
     def claim_folder(self, stack: ExitStack) -> tuple[Path, dict]:
@@ -204,7 +205,8 @@ class Run:
             literals=checkpoint.literals(self.cfg.values),
             code=code.write(run, sources),
             model_file=next(iter(sources)),
-            optimizer_probe=self.optimizer_probe,
+            optimizer_probe=optimizer_probe.movements(self.cfg.values),
+            state_names=self.state_names,
             tokenizer=self.data.tokenizer.to_dict(),
             data=self.data.fingerprint,
             dataset_path=self.data.path,

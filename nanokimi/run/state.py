@@ -1,7 +1,9 @@
 """From the loop's `state`, as the ranks hold it, to a checkpoint's two files, and back."""
 
+from collections import deque
 from collections.abc import Collection, Iterator
 from functools import partial
+from itertools import chain, repeat
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +18,7 @@ from nanokimi.scale import World
 from nanokimi.scale.moments import without_fp8
 
 # A resumed run takes these from its settings; the rest of a group is the optimizer's own state.
-FROM_SETTINGS = ("params", "param_names", "lr", "peak_lr", "weight_decay", "backend", "ns_dtype")
+FROM_SETTINGS = ("params", "param_names", "peak_lr", "weight_decay", "backend", "ns_dtype")
 TRAINING = "training/"  # before a weight's name, among the optimizer's tensors
 
 Items = list[list]  # a packed dict: pairs of a name and JSON
@@ -88,6 +90,21 @@ def pack_extras(state: dict, tensors: Tensors) -> Items:
     return pack_items(tree_map_only(Tensor, whole, values), "state", tensors)
 
 
+def check_product(product: nn.Module, state: dict) -> None:
+    """For one that is not the model itself."""
+    weights = product.state_dict()
+    if weights.keys() != state["model"].state_dict().keys():
+        raise UserError("product must be a copy of the model: of an AveragedModel, take .module")
+    saved: Tensors = {}
+    pack_extras(state, saved)
+    if not addresses(weights) <= addresses(saved):
+        raise UserError("product must be in state, or a resumed run would lose it")
+
+
+def addresses(tensors: Tensors) -> set[int]:
+    return {scale.local(x).data_ptr() for x in tensors.values() if x.layout == torch.strided}
+
+
 # ---- Restoring. Each rank reads what it holds ----
 
 
@@ -104,33 +121,48 @@ def restore_weights(
             world.held(value).copy_(pieces.read(prefix + name, world.rows(value)))
 
 
+def restore_training_weights(pieces: Pieces, model: nn.Module, world: World) -> None:
+    """The optimizer's file has them if the model's has others: those that were validated."""
+    names = [key.removeprefix(TRAINING) for key in pieces.files if key.startswith(TRAINING)]
+    restore_weights(pieces, model, world, names, TRAINING)
+
+
 def restore_rest(pieces: Pieces, meta: dict, state: dict, world: World) -> None:
     model = state["model"]
     restore_optimizer(pieces, meta["optimizer"], model, state["optimizer"], world)
-    # These are here if the model's file has other weights: those that were validated.
-    trained = [key.removeprefix(TRAINING) for key in pieces.files if key.startswith(TRAINING)]
-    restore_weights(pieces, model, world, trained, TRAINING)
-    items = [item for item in meta.get("state", []) if item[0] in state]
-    for name, value in unpack_items(items, pieces.read).items():
-        state[name] = restored(state[name], value, world.device)
+    taken = addresses(model.state_dict())
+    for name, value in unpack_items(meta.get("state", []), pieces.read).items():
+        try:
+            state[name] = restored(state.get(name), value, world.device, taken)
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise UserError(f"the saved state[{name!r}] does not fit today's: {error}") from None
 
 
 @torch.no_grad()
-def restored(entry: object, value: object, device: torch.device) -> object:
-    """In place where that is possible, since the loop may hold an entry under another name."""
+def restored(entry: object, value: object, device: torch.device, taken: set[int]) -> object:
+    """In place, since the loop may know an entry by another name. `taken` is not written to."""
     if hasattr(entry, "load_state_dict"):
         entry.load_state_dict(value)
-        return entry
-    value = tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
-    if isinstance(entry, Tensor) and isinstance(value, Tensor) and entry.shape == value.shape:
-        entry.copy_(value)
-    elif isinstance(entry, list) and isinstance(value, list):
-        entry[:] = value
+    elif isinstance(entry, Tensor) and isinstance(value, Tensor):
+        if (entry.shape, entry.dtype) != (value.shape, value.dtype) or entry.data_ptr() in taken:
+            return value.to(entry.device)
+        taken.add(entry.copy_(value).data_ptr())
     elif isinstance(entry, dict) and isinstance(value, dict):
+        found = {key: restored(entry.get(key), x, device, taken) for key, x in value.items()}
+        entry.clear()
+        entry.update(found)
+    elif isinstance(entry, list | deque | tuple) and isinstance(value, list | deque | tuple):
+        olds = chain(entry, repeat(None))
+        items = [restored(old, x, device, taken) for old, x in zip(olds, value)]
+        if isinstance(entry, tuple):
+            return tuple(items)
+        entry.clear()
+        entry.extend(items)
+    elif isinstance(entry, set) and isinstance(value, set):
         entry.clear()
         entry.update(value)
     else:
-        return value
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
     return entry
 
 

@@ -1,8 +1,9 @@
 """Change how the model's blocks run, from outside: recomputed, or from bf16 weights."""
 
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -45,20 +46,24 @@ def compute_in_fp32(model: nn.Module) -> None:
     widen_weights(model, but_not=blocks)
 
 
+# The wrappers are partials, since a deepcopy of a closure would go on using the original model.
+
+
 def widen_weights(module: nn.Module, but_not: list[nn.Module] | None = None) -> None:
-    forward = module.forward
     skipped = set(nn.ModuleList(but_not).modules())
     owners = [owner for owner in module.modules() if owner not in skipped]
+    uncompiled = torch.compiler.disable(forward_in_fp32)
+    vars(module)["forward"] = partial(uncompiled, module, module.forward, owners)
 
-    @torch.compiler.disable
-    def forward_in_fp32(*args: Any, **kwargs: Any) -> Any:
-        widened: dict[Tensor, Tensor] = {}
-        for owner in owners:
-            widened |= {p: p.float() for p in owner.parameters(recurse=False)}
-        with substitute_parameters(widened, module):
-            return forward(*args, **kwargs)
 
-    module.forward = forward_in_fp32  # type: ignore[method-assign]
+def forward_in_fp32(
+    module: nn.Module, forward: Callable, owners: list[nn.Module], *args: object, **kwargs: object
+) -> object:
+    widened: dict[Tensor, Tensor] = {}
+    for owner in owners:
+        widened |= {p: p.float() for p in owner.parameters(recurse=False)}
+    with substitute_parameters(widened, module):
+        return forward(*args, **kwargs)
 
 
 def keep_residual_in_fp32(model: nn.Module, device: torch.device) -> None:
@@ -78,25 +83,21 @@ def checkpoint_blocks(model: nn.Module, compile_blocks: bool) -> None:
             "no `blocks`: give its nn.ModuleList that name, or set activation_checkpointing=false"
         )
     for block in blocks:
-        if compile_blocks:  # model.compile() stops at the checkpoint
-            block.forward = torch.compile(block.forward)  # type: ignore[method-assign]
-        recompute(block)
+        forward = block.forward
+        if compile_blocks and inspect.ismethod(forward):  # model.compile() stops at the checkpoint
+            forward = partial(torch.compile(forward.__func__), block)
+        vars(block)["forward"] = partial(torch.compiler.disable(recomputed), block, forward)
 
 
-def recompute(block: nn.Module) -> None:
+def recomputed(block: nn.Module, forward: Callable, *args: object, **kwargs: object) -> object:
     """Activation checkpointing: keep only the block's input, and run it again going backward."""
-    forward = block.forward
 
     def contexts() -> tuple[AbstractContextManager, AbstractContextManager]:
         return nullcontext(), restoring_buffers(block)  # for the first run, and for the second
 
-    @torch.compiler.disable
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
-
-    block.forward = checkpointed  # type: ignore[method-assign]
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
 
 
 @contextmanager
