@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from nanokimi import backend, paths, settings
 from nanokimi.device import device_name, keep_freed_memory, total_memory
 from nanokimi.errors import UserError, plain_errors
+from nanokimi.notes import muted
 from nanokimi.run.metrics import read_metrics
 from nanokimi.scale import World
 from nanokimi.settings.training import configure
@@ -50,7 +51,8 @@ def bench_training(world: World) -> Iterator[Row]:
         steps = dict(max_iters=12 if world.device.type == "cpu" else 40, log_interval=4)
         whole_context = dict(short_context_fraction=0)
         cfg = configure(Settings, [f"config/{config}.py"], flags | steps | whole_context)
-        train(cfg)
+        with muted():  # that the text repeats itself
+            train(cfg)
         clock = [line["train_seconds"] for line in read_metrics(run)[1:]]
     took = median(end - start for start, end in pairwise(clock)) / cfg.log_interval
     yield {"config": config, "tokens/s": cfg.tokens_per_step / took, "ms a step": took * 1e3}

@@ -206,7 +206,7 @@ class MoE(nn.Module):
         # Make them sum to sqrt(K), so that K unrelated outputs add up to about the size of one.
         if self.top_k > 1:  # a lone weight would always be 1, and the router would never learn
             total = weights.sum(1, keepdim=True) + 1e-20
-            weights = weights * (self.top_k**0.5 / total)
+            weights = weights / total * self.top_k**0.5
         return chosen, weights
 
     def forward(self, x: Tensor) -> Tensor:

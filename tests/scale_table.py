@@ -1,21 +1,17 @@
-"""Measure the memory table of docs/results.md on CPU ranks (Linux): python -m tests.scale_table"""
+"""Measure the memory table of docs/results.md on CPU ranks (Linux): python tests/scale_table.py"""
 
 import ctypes
 import os
 import re
-import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
 
 from conftest import configured
+from scale_worker import Group, observed
 
-sys.path.append(str(Path(__file__).parent))
-
-from scale_worker import Group, observed  # noqa: E402
-
-from nanokimi import device  # noqa: E402
-from nanokimi.run import Run  # noqa: E402
+from nanokimi import device
+from nanokimi.run import Run
 
 MODEL = dict(n_layer=8, n_head=4, n_embd=256, n_experts=8, experts_per_token=2, block_size=128)
 RUN = dict(batch_size=2, gradient_accumulation_steps=4, max_iters=2, tokenizer="byte")

@@ -263,3 +263,12 @@ def test_it_compiles_to_one_graph_that_no_routing_recompiles():
         loss.backward()
         model.after_step(1.0, 0.01)
     assert backend.frame_count == 1
+
+
+@pytest.mark.parametrize("logit", [-46, -100])
+def test_the_routers_gradient_is_finite_when_every_score_is_tiny(logit):
+    moe = Kimi(ModelConfig(vocab_size=9)).moes[0]
+    moe.router.weight.data.fill_(logit / 64)
+    _, weights = moe.route(torch.ones(1, 64))
+    weights[0, 0].backward()
+    assert moe.router.weight.grad.isfinite().all()

@@ -51,8 +51,10 @@ def test_overwriting_keeps_the_old_run_until_the_new_one_has_saved(cfg, tmp_path
     (checkpoint.find(source).path / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(UserError, match="damaged"):
         train(cfg.replace(overwrite=True, init_from=str(source)))
-    with pytest.raises(Diverged, match="still holds the earlier run"):
-        train(cfg.replace(overwrite=True, learning_rate=1e9))
+    base = shutil.copytree(cfg.out_dir, tmp_path / "base")
+    for init_from in ("scratch", base):  # fine-tuning saves its step 0 first
+        with pytest.raises(Diverged, match="still holds the earlier run"):
+            train(cfg.replace(overwrite=True, learning_rate=1e9, init_from=init_from))
     monkeypatch.setattr(checkpoint, "save_file", lambda *_: open("/no/room", "w"))  # noqa: SIM115
     with pytest.raises(UserError, match="could not save"):
         train(cfg.replace(overwrite=True))
