@@ -23,7 +23,7 @@ CONTENTS = {
         "config.json", "metrics.jsonl", "loss.png", "checkpoints", "param_groups.json",
         "inspect.jsonl", "inspect.html",
     },
-    "comparison": {"results.json", "report.md", "compare.png", "runs"},
+    "comparison": {"results.json", "report.md", "table.csv", "compare.png", "compare.svg", "runs"},
     "export": {"config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"},
 }  # fmt: skip
 

@@ -219,7 +219,21 @@ def compare(*config_files: str | Path, **settings: object) -> dict:
                 words.append("--speedup" if value else "--no-speedup")
             else:
                 words.append(f"--{name}={value}")
-        return top_level("compare").compare(words)
+        return top_level("compare").compare(words, as_call(config_files, settings))
+
+
+def as_call(config_files: Iterable[str | Path], settings: dict[str, object]) -> str:
+    """How to call `compare` again. A class, and the text, are there by name."""
+
+    def spelled(value: object) -> str:
+        if isinstance(value, list | tuple) and any(isinstance(item, type) for item in value):
+            return f"[{', '.join(map(spelled, value))}]"
+        if isinstance(value, type):
+            return value.__name__
+        return repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+    keywords = [f"{n}={'text' if n == 'text' else spelled(x)}" for n, x in settings.items()]
+    return f"nanokimi.compare({', '.join([*map(spelled, config_files), *keywords])})"
 
 
 def as_flags(settings: dict[str, object]) -> dict[str, object]:

@@ -128,12 +128,10 @@ def script(name, *arguments, cwd=None, env=None):
 
 def arms_of(arguments):
     """Those that compare.py would make of this command line."""
-    import compare
-    from nanokimi import settings
-    from nanokimi.comparison.command import parse
+    from nanokimi.comparison import configure, options
+    from train import Settings
 
-    options, rest = parse(arguments, "")
-    return compare.swept_arms(options, *settings.split_arguments(rest))
+    return configure.tables_for(Settings, *options.parse(arguments, ""))[0].arms
 
 
 def optimizer_of(params, cfg):

@@ -1,144 +1,276 @@
-"""Each arm's settings: the shared config files, its variant and the flags, for its model."""
+"""From the command line to the tables of arms. What cannot train is refused before any run."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
 
-from nanokimi import settings
-from nanokimi.comparison.arms import Arm, SettingsDict, changed
-from nanokimi.comparison.command import (
-    DEFAULT_CONFIG,
-    DEFAULTS,
-    NO_EFFECT_ON_LOSS,
-    NO_MINUTES,
-    SHARED,
-    Recipe,
-)
+from nanokimi import scale, start
+from nanokimi.comparison.arms import Arm, Table, changed, data_settings, dataset_of
+from nanokimi.comparison.options import MOST, MOST_VALUES, Options, name_and_values
 from nanokimi.errors import UserError
-from nanokimi.loader import find_file
-from nanokimi.notes import note
-from nanokimi.once import one_command
-from nanokimi.settings import Config, sizes, training
-from nanokimi.settings.config_files import run_config
+from nanokimi.plugins import given, models, optimizers
+from nanokimi.settings import Config, checks, literal, split_arguments, training
 from nanokimi.settings.flags import suggestion
+from nanokimi.settings.schema import Values
 
-Loader = Callable[..., Config]  # start.load
+DEFAULT_CONFIG = "config/compare.py"
+# Under all other settings. A comparison evaluates hundreds of times.
+DEFAULTS = {"eval_tokens": 16384, "final_eval_tokens": 131072}
+# Over all other settings.
+FIXED = dict(quiet=True, sample_tokens=0, overwrite=False, tensorboard=False, checkpoint_interval=0)
+
+# Arms that differed in one of these could not be paired, or would not be in one folder.
+SHARED = ("dataset", "documents", "val_split", "seed", "final_eval_tokens", "out_dir")
+NO_EFFECT_ON_LOSS = (
+    *FIXED, "eval_interval", "log_interval", "inspect_interval", "eval_tokens", "out_dir",
+    "accept_code_change",
+)  # fmt: skip
+NEVER_VARIED = (
+    *NO_EFFECT_ON_LOSS, "learning_rate", "seed", "final_eval_tokens", "init_from", "minutes",
+)  # fmt: skip
+NEVER_SWEPT = (*NEVER_VARIED, *SHARED, "size", "max_iters", "model", "optimizer")
+
+TOKENS_PER_STEP = ("batch_size", "gradient_accumulation_steps", "block_size")
+WORK = ("n_layer", "n_embd", "max_iters", *TOKENS_PER_STEP)  # what a size is for
+MOST_ROUNDING = 0.02  # of a run's tokens, to make a whole number of steps
 
 
-def load_arms(
-    cls: type, recipes: list[Recipe], configs: list[str], flags: SettingsDict, load: Loader
-) -> list[Arm]:
-    models = sorted({recipe.model for recipe in recipes if recipe.model})
-    known: SettingsDict = {}  # every setting of K2 and of the listed models, with its default
-    for model in ("k2", *models):
-        known |= training.configure(cls, [], {"model": model}).values
+@dataclass
+class Request:
+    cls: type  # train.py's Settings
+    options: Options
+    configs: list[str]
+    flags: Values
 
-    with one_command():
-        if not configs and not has_size(recipes, flags, known):
-            configs = [DEFAULT_CONFIG]
-        arms = {}
-        for recipe in recipes:
-            own_configs = [*configs, recipe.variant] if recipe.variant else configs
-            own_flags = {"model": recipe.model, "optimizer": recipe.optimizer}
-            own_flags = flags | {name: value for name, value in own_flags.items() if value}
-            cfg = load(cls, own_configs, own_flags, lambda _: DEFAULTS, models)
-            arms[recipe] = Arm(recipe.name, cfg)
-        asked = [name.partition(".")[0] for name in flags]
-        for recipe, arm in arms.items():
-            if recipe.variant:
-                asked += variant_settings(recipe.variant, known | arm.cfg.values, flags)
-        for name in asked:
-            having = arms_with(name, list(arms.values()))
-            if len(having) < len(arms):
-                note_only_for(name, having)
-        for arm in arms.values():
-            note_overridden(arm)
-            start_at_own_rate(arm)
 
-    for arm in arms.values():
-        if arm.cfg.minutes:
-            raise UserError(NO_MINUTES)
-        if arm.cfg.tensorboard:
-            arm.cfg = changed(arm.cfg, {"tensorboard": False})
-        if arm.cfg.init_from != "scratch" or arm.cfg.max_iters <= 0 or arm.cfg.learning_rate <= 0:
-            raise UserError("comparing needs init_from=scratch, max_iters > 0, learning_rate > 0")
+def tables_for(cls: type, options: Options, words: list[str]) -> list[Table]:
+    request = Request(cls, options, *split_arguments(words, cls, *cls.groups))  # type: ignore[attr-defined]
+    tables = tables_across(request) if options.across else [Table(arms_for(request, {}))]
+    for table in tables:
+        with errors_at(table.label):
+            for arm in table.arms:
+                for cfg in arm.candidates():
+                    try_building(cfg)
+    return tables
+
+
+def try_building(cfg: Config) -> None:
+    data = dataset_of(cfg)
+    vocab_size = data.tokenizer.vocab_size
+    world = scale.World(cfg.part(scale.Machine), cfg.seed, cfg.batch_size * cfg.block_size)
+    checks.check_fit(cfg, len(data.train), len(data.val), vocab_size, world)
+    optimizers.build(models.build(cfg.values, vocab_size), cfg.values)
+
+
+@contextmanager
+def errors_at(label: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"at {label}: {error}" if label else error) from None
+
+
+# ---- The arms of one table ----
+
+
+def arms_for(request: Request, at: Values) -> list[Arm]:
+    """Every combination of the listed models, variants and optimizers. `at` has more flags."""
+    options = request.options
+    lists = dict(model=options.models, variant=options.variants, optimizer=options.optimizers)
+    if not any(lists.values()):
+        lists["optimizer"] = ["adamw", "muon"]
+    lists = {kind: entries for kind, entries in lists.items() if entries}
+    flags = request.flags | at
+    for kind in lists.keys() & flags.keys():
+        raise UserError(f"name the {kind}s to compare with --{kind}s=A,B, not --{kind}")
+    if math.prod(map(len, lists.values())) > MOST:
+        raise UserError(f"a comparison may have at most {MOST} arms")
+
+    choices = [dict(zip(lists, entries)) for entries in product(*lists.values())]
+    names = [" ".join(map(short_name, choice.values())) for choice in choices]
+    if "" in names or len(set(names)) < len(names):
+        raise UserError(f"every arm needs a name or file name of its own, but they are {names}")
+
+    own_arguments = {name: flags[name] for name in flags if name.startswith("optimizer_args.")}
+    flags = {name: flags[name] for name in flags if name not in own_arguments}
+    arms = list(map(Arm, names, settings_for(request, choices, flags)))
+    for name in flags:
+        check_known(name, arms)
+    for name, value in own_arguments.items():
+        for arm in [arm for arm in arms if uses(arm, name)] or arms:  # then building one says why
+            arm.cfg = changed(arm.cfg, {name: value})
+    for sweep in options.sweep:
+        add_sweep(arms, sweep)
+    check_comparable(arms)
+    return arms
+
+
+def short_name(entry: str) -> str:
+    return Path(entry).name.removesuffix(".py").removeprefix(given.PREFIX)
+
+
+def settings_for(request: Request, choices: list[Values], flags: Values) -> list[Config]:
+    """Later wins: the defaults, the config files, the arm's variant, the flags."""
+    listed_models = request.options.models
+
+    def as_asked(files: list[str], flags: Values) -> Config:
+        return training.configure(request.cls, files, flags, other_models=listed_models)
+
+    variants = [[choice.pop("variant")] if "variant" in choice else [] for choice in choices]
+    configs = request.configs
+    has_size = any(as_asked([*configs, *v], flags | c).size for v, c in zip(variants, choices))
+    has_default_config = not configs and not has_size  # it would override all that a size sets
+    if has_default_config:
+        configs = [DEFAULT_CONFIG]
+    if any(as_asked([*configs, *v], flags | c).minutes for v, c in zip(variants, choices)):
+        raise UserError("minutes would give the arms different numbers of steps: use --size=N")
+
+    cfgs = []
+    for variant, choice in zip(variants, choices):
+        own = choice | flags
+        if has_default_config:  # which must not undo a default that the user has edited
+            edited = as_asked([], choice).given
+            values = as_asked(variant, choice).values
+            own = {name: values[name] for name in edited if name in values} | own
+        cfg = start.load(request.cls, [*configs, *variant], own, lambda _: DEFAULTS, listed_models)
+        rule = optimizers.rule_for(cfg.optimizer, cfg.optimizer_args)
+        if rule.finds_its_rate and 0 < cfg.learning_rate < 0.1:  # Prodigy's is a factor near 1
+            cfg = cfg.replace(learning_rate=1.0)
+        cfgs.append(cfg.replace(**FIXED))
+    return cfgs
+
+
+def check_known(name: str, arms: list[Arm]) -> None:
+    known = sorted({setting for arm in arms for setting in arm.cfg.values})
+    if name.partition(".")[0] not in [*known, "per_optimizer"]:
+        raise UserError(f"no arm has the setting {name!r}; {suggestion(name, known)}")
+
+
+def uses(arm: Arm, name: str) -> bool:
+    cfg = arm.cfg
+    rule = optimizers.rule_for(cfg.optimizer, cfg.optimizer_args)
+    setting, _, key = name.partition(".")
+    if setting == "optimizer_args":
+        return rule.takes(key)
+    if setting not in cfg.values or name in optimizers.unused_settings(rule, cfg.optimizer_args):
+        return False
+    if name == "balance_rate":  # 0 turns off even a kind of balancing that takes no rate
+        return hasattr(models.load(cfg.model).Model, "after_step")
+    return any(name not in models.unused_settings(cfg.values) for cfg in arm.candidates())
+
+
+def add_sweep(arms: list[Arm], sweep: str) -> None:
+    # An arm's name may itself hold a colon or an equals sign.
+    names = [part for arm in arms for part in (arm.name, *arm.name.split())]
+    owner = max((name for name in names if sweep.startswith(f"{name}:")), key=len, default="")
+    name, texts = name_and_values("--sweep", sweep.removeprefix(f"{owner}:"))
+    if ":" in name:
+        raise UserError(f"--sweep {sweep}: the arms are {', '.join(arm.name for arm in arms)}")
+    if name in NEVER_SWEPT:
+        raise UserError(f"--sweep takes any setting but {', '.join(dict.fromkeys(NEVER_SWEPT))}")
+    check_known(name, arms)
+
+    named = [arm for arm in arms if owner in ("", arm.name, *arm.name.split())]
+    chosen = [arm for arm in named if uses(arm, name)]
+    if not chosen:
+        raise UserError(f"--sweep {sweep} would have no effect: no arm that it names uses {name}")
+    for arm in chosen:
+        values = arm.sweeps.setdefault(name, [])
+        for value in map(literal, texts):
+            if value not in values:
+                values.append(value)
+        if arm.n_swept > MOST:
+            raise UserError(f"an arm's sweeps may have at most {MOST} values")
+
+
+def check_comparable(arms: list[Arm]) -> None:
+    cfgs = [arm.cfg for arm in arms]
+    if any(
+        cfg.init_from != "scratch" or not cfg.max_iters or not cfg.learning_rate for cfg in cfgs
+    ):
+        raise UserError("comparing needs init_from=scratch, max_iters > 0 and learning_rate > 0")
     for name in SHARED:
-        if len({getattr(arm.cfg, name) for arm in arms.values()}) > 1:
-            raise UserError(
-                f"the arms must share their {', '.join(SHARED)}, "
-                f"but they differ in {name}: set it in a shared config file, or as a flag"
-            )
-    return distinct_arms(arms)
+        if len({cfg.values[name] for cfg in cfgs}) > 1:
+            raise UserError(f"the arms must share {name}: set it as a flag, or in a shared config")
+    if len(arms) > 1 and all((a.cfg, a.sweeps) == (cfgs[0], arms[0].sweeps) for a in arms):
+        raise UserError("all the arms have the same settings. Note that flags override variants")
 
 
-def has_size(recipes: list[Recipe], flags: SettingsDict, known: SettingsDict) -> bool:
-    """Then the default config is left out, since it would override all that a size sets."""
-    if "size" in flags:
-        return bool(settings.literal(flags["size"]))
-    for recipe in recipes:
-        if recipe.variant:
-            file = run_config(find_file(recipe.variant), lambda _: known)
-            if file.values.get("size"):
-                note(f"{recipe.variant} sets a size, so {DEFAULT_CONFIG} is left out for all arms")
-                return True
-    return False
+# ---- A table for each value of --across ----
 
 
-def variant_settings(variant: str, current: SettingsDict, flags: SettingsDict) -> list[str]:
-    """The names of the settings that a variant's file sets."""
-    file = run_config(find_file(variant), lambda _: current)
-    names = [name for name in file.values if name in current]
-    for name in names:
-        if name in flags:
-            note(f"--{name} overrides the {name} of {variant}")
-    return names
+def tables_across(request: Request) -> list[Table]:
+    setting, texts = name_and_values("--across", request.options.across[0])
+    if setting in NEVER_VARIED:
+        raise UserError(f"--across takes any setting but {', '.join(NEVER_VARIED)}")
+    if setting in request.flags:
+        raise UserError(f"--across sets {setting}, so leave out --{setting}")
+    if not 2 <= len(texts) <= MOST_VALUES:
+        raise UserError(f"--across needs two values or more, and at most {MOST_VALUES}")
+    if not any(isinstance(number_or_text(text), str) for text in texts):
+        texts.sort(key=number_or_text)
+
+    tables: list[Table] = []
+    seen: list[list[Values]] = []
+    for text in texts:
+        label = f"{setting}={text}"
+        with errors_at(label):
+            arms = arms_at(request, setting, text)
+            runs = [what_decides(arm.cfg, setting) for arm in arms]
+        if runs in seen:
+            twin = tables[seen.index(runs)].label
+            hint = f", since other settings fix {', '.join(WORK)}" if setting == "size" else ""
+            raise UserError(f"{twin} and {label} give the same runs{hint}: leave one out")
+        seen.append(runs)
+        tables.append(Table(arms, label, number_or_text(text)))
+    return tables
 
 
-def note_overridden(arm: Arm) -> None:
-    if "overridden" in arm.cfg.remarks:
-        note(f"in {arm.name}, {arm.cfg.remarks['overridden']}")
-    if arm.cfg.size and (names := sizes.overridden(arm.cfg.values)):
-        note(f"other settings override the size's {', '.join(names)}")
+def number_or_text(text: str) -> float | str:
+    value = literal(text)
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else text
 
 
-def start_at_own_rate(arm: Arm) -> None:
-    """Prodigy's rate is a multiplier near 1. A start far below that was meant for the others."""
-    if arm.rule.finds_its_rate and 0 < arm.cfg.learning_rate < 0.1:
-        note(f"{arm.name} finds its own rate, so its search starts at learning_rate=1")
-        arm.cfg = changed(arm.cfg, {"learning_rate": 1.0})
+def arms_at(request: Request, setting: str, text: str) -> list[Arm]:
+    """The value is read as a flag, so that whatever follows from it does."""
+    arms = arms_for(request, {setting: text})
+    linked = TOKENS_PER_STEP if setting in TOKENS_PER_STEP else (setting,)
+    for name in {name for arm in arms for name in arm.sweeps}.intersection(linked):
+        raise UserError(f"--sweep {name} would undo --across {setting}: leave one out")
+    if not any(uses(arm, setting) for arm in arms):
+        raise UserError(f"no arm uses {setting}")
+
+    if setting in TOKENS_PER_STEP:
+        for arm, plain in zip(arms, arms_for(request, {})):
+            arm.cfg = with_tokens_of(plain.cfg, arm.cfg)
+    elif not all(uses(arm, setting) for arm in arms):
+        # AdamW, say, is the same at every momentum, so its runs serve for all.
+        plains = arms_for(request, {})
+        arms = [arm if uses(arm, setting) else plain for arm, plain in zip(arms, plains)]
+    return arms
 
 
-def arms_with(name: str, arms: list[Arm]) -> list[Arm]:
-    """Those whose model has this setting, of which there must be one."""
-    having = [arm for arm in arms if name in arm.cfg.values]
-    if not having:
-        known = set().union(*(arm.cfg.values for arm in arms))
-        listed = " or ".join(sorted({arm.cfg.model for arm in arms}))
-        hint = suggestion(name, sorted(known))
-        raise UserError(f"there is no setting {name!r} for the model {listed}; {hint}")
-    return having
+def with_tokens_of(plain: Config, cfg: Config) -> Config:
+    """The settings without --across fix the tokens, so that adding a value changes no other."""
+    tokens = plain.max_iters * plain.tokens_per_step
+    exact_steps = tokens / cfg.tokens_per_step
+    steps = max(1, round(exact_steps))
+    if abs(steps / exact_steps - 1) > MOST_ROUNDING:
+        multiple = math.lcm(plain.tokens_per_step, cfg.tokens_per_step) // plain.tokens_per_step
+        raise UserError(
+            f"the {tokens:,} tokens of every run make {exact_steps:.3g} steps, which is too far "
+            f"from a whole number. Give a --max_iters that is a multiple of {multiple}"
+        )
+    warmup = max(1, round(plain.warmup_iters * steps / plain.max_iters))
+    return changed(cfg, {"max_iters": steps, "warmup_iters": warmup if plain.warmup_iters else 0})
 
 
-def note_only_for(name: str, arms: list[Arm]) -> None:
-    note(f"{name} applies only to {', '.join(arm.name for arm in arms)}")
-
-
-def distinct_arms(arms: dict[Recipe, Arm]) -> list[Arm]:
-    """Two variants may be the same for one model, as long as they differ for another."""
-    deciding = {}
-    for recipe, arm in arms.items():
-        values = arm.cfg.values
-        deciding[recipe] = {name: values[name] for name in values if name not in NO_EFFECT_ON_LOSS}
-
-    distinct: list[Recipe] = []
-    for recipe in arms:
-        twin = next((other for other in distinct if deciding[other] == deciding[recipe]), None)
-        if twin is None:
-            distinct.append(recipe)
-            continue
-        same = f"{twin.name} and {recipe.name} have the same settings"
-        if all(
-            deciding[twin._replace(model=model)] == deciding[recipe._replace(model=model)]
-            for model in {other.model for other in arms}
-        ):
-            raise UserError(f"{same}; flags override files")
-        note(f"{same}, so only the first is trained")
-    return [arms[recipe] for recipe in distinct]
+def what_decides(cfg: Config, setting: str) -> Values:
+    """Two values can be written differently, be overridden, or give the same tokens."""
+    values = checks.with_widths(cfg).values
+    if setting == "size":
+        return {name: values.get(name) for name in WORK}
+    return values | dict.fromkeys(data_settings(cfg), dataset_of(cfg).fingerprint)

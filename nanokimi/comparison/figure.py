@@ -1,215 +1,212 @@
-"""compare.png. A comparison has its curves, its final gaps and its loss by learning rate.
-Under --across the panels show, at each value, the gap, the tokens, the best rate and the loss."""
+"""compare.png and compare.svg."""
 
+import io
 import math
-from collections import defaultdict
-from pathlib import Path
-from statistics import mean, median
+import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from nanokimi import plots
-from nanokimi.comparison.arms import Record
-from nanokimi.comparison.results import UNITS, best_rate, spectrum, values_of
-from nanokimi.comparison.text import NAME_WIDTH, printable
+from nanokimi.comparison.arms import Arm, Comparison
 from nanokimi.run.curves import draw_spectrum
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.axis import Axis
     from matplotlib.figure import Figure
-    from matplotlib.gridspec import SubplotSpec
 
-LEGEND_WIDTH = 125  # characters
+LEGEND_WIDTH = 120  # characters
 SPECTRA_IN_A_ROW = 4
-DODGE = 0.07  # between neighbouring arms at one value, so that their bars do not overlap
+# Names stay text: $x$ is no formula, and an SVG holds letters, not their outlines.
+STYLE = {"text.parse_math": False, "svg.fonttype": "none", "axes.grid": True, "grid.alpha": 0.3}
 
 
-def draw(results: Record, path: Path) -> None:
-    rows = [row for entry in values_of(results) for row in entry["arms"]]
-    names = [row["name"] for row in values_of(results)[0]["arms"]]
-    if "across" in results:
-        panels = [gaps_by_value] if len(names) > 1 else []
-        panels += [tokens_by_value] if any("speedup" in row for row in rows) else []
+def pictures(comparison: Comparison) -> dict[str, bytes]:
+    figure = plots.new_figure((11, 7.5))
+    from matplotlib import rc_context  # slow to import, and needed only now
+
+    svg = io.BytesIO()
+    with rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        draw(figure, comparison)
+        png = plots.png(figure)
+        figure.set_layout_engine("none")  # it has been laid out
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+    return {"compare.png": png, "compare.svg": svg.getvalue()}
+
+
+def draw(figure: "Figure", comparison: Comparison) -> None:
+    arms = comparison.tables[0].arms
+    panels = [loss_by_step, loss_by_time, gaps_by_arm, loss_by_rate]
+    if comparison.across:
+        has_speedup = any(arm.speedup for table in comparison.tables for arm in table.arms)
+        panels = [gaps_by_value] if len(arms) > 1 else []
+        panels += [tokens_by_value] if has_speedup else []
         panels += [rates_by_value, losses_by_value]
-    else:
-        panels = [loss_by_step, loss_by_time, gaps_by_arm, loss_by_rate]
 
     is_square = len(panels) == 4
-    heights = [max(7.5, 0.8 * len(names)) if is_square else 4.2]
-    if any(map(spectrum, rows)):
-        heights.append(2.8 * math.ceil(len(rows) / SPECTRA_IN_A_ROW))
-    figure = plots.new_figure((11, sum(heights)))
+    heights = [max(7.5, 0.8 * len(arms)) if is_square else 4.2]
+    has_spectra = not comparison.across and any(arm.spectrum for arm in arms)
+    n_spectra_rows = math.ceil(len(arms) / SPECTRA_IN_A_ROW)
+    heights += [2.8 * n_spectra_rows] if has_spectra else []
+    figure.set_figheight(sum(heights))
     parts = figure.add_gridspec(len(heights), height_ratios=heights)
-    parts[0].subgridspec(*((2, 2) if is_square else (1, len(panels)))).subplots()
-    for panel, axes in zip(panels, figure.axes):
-        panel(axes, results)
-    if len(heights) > 1:
-        draw_spectra(figure, parts[1], rows)
-    for axes in figure.axes:
-        axes.grid(alpha=0.3)
 
-    labels = list(map(short_name, names))
-    if len(labels) > 1:
-        labels[0] += " (baseline)"
-    add_legend(figure, labels)
-    plots.save(figure, path)
+    grid = parts[0].subgridspec(2, 2) if is_square else parts[0].subgridspec(1, len(panels))
+    for i, panel in enumerate(panels):
+        panel(figure.add_subplot(grid[i]), comparison)
+    if has_spectra:
+        grid = parts[1].subgridspec(n_spectra_rows, min(len(arms), SPECTRA_IN_A_ROW))
+        for i, arm in enumerate(arms):
+            axes = figure.add_subplot(grid[i], title=f"A step of {plots.label(arm.name)}")
+            draw_spectrum(axes, arm.spectrum, f"C{i}")
+    add_legend(figure, arms)
 
 
-# The panels of one comparison.
+def add_legend(figure: "Figure", arms: list[Arm]) -> None:
+    names = [f" {plots.label(arm.name)}" for arm in arms]  # one that starts with _ would be hidden
+    names[0] += " (baseline)" if len(arms) > 1 else ""
+    handles = [figure.axes[0].plot([], [], "o-", color=f"C{i}")[0] for i in range(len(arms))]
+    counting = [line for axes in figure.axes for line in axes.lines if line.get_label() == "counts"]
+    if counting:
+        handles.append(counting[0])
+        names.append("Kneser-Ney")
+    columns = LEGEND_WIDTH // (max(map(len, names)) + 6)
+    figure.legend(handles, names, loc="outside upper center", ncols=columns)
 
 
-def loss_by_step(axes: "Axes", results: Record) -> None:
-    draw_curves(axes, results, "step")
+# ---- The panels of one table ----
+
+
+def loss_by_step(axes: "Axes", comparison: Comparison) -> None:
+    draw_curves(axes, comparison, by_time=False)
     axes.set(title="Loss by step", xlabel="step")
 
 
-def loss_by_time(axes: "Axes", results: Record) -> None:
-    draw_curves(axes, results, "train_seconds")
+def loss_by_time(axes: "Axes", comparison: Comparison) -> None:
+    draw_curves(axes, comparison, by_time=True)
     axes.set(title="Loss by time", xlabel="seconds of training")
 
 
-def draw_curves(axes: "Axes", results: Record, x_name: str) -> None:
+def draw_curves(axes: "Axes", comparison: Comparison, by_time: bool) -> None:
     """The mean over the fresh seeds, shaded from the lowest to the highest."""
-    for i, row in enumerate(results["arms"]):
-        lines_by_step = defaultdict(list)
-        for run in row["finals"]:
-            if run["loss"] < math.inf:
-                for line in run["curve"]:
-                    lines_by_step[line["step"]].append(line)
-        if not lines_by_step:
+    for i, arm in enumerate(comparison.tables[0].arms):
+        curves = [trial.result["curve"] for trial in arm.finals if trial.loss < math.inf]
+        if not curves:
             continue
-        xs = [median(line[x_name] for line in lines) for lines in lines_by_step.values()]
-        losses = [[line[results["metric"]] for line in lines] for lines in lines_by_step.values()]
-        axes.plot(xs, list(map(mean, losses)), "o-", color=color(i), markevery=[-1])
-        lowest = list(map(min, losses))
-        highest = list(map(max, losses))
-        axes.fill_between(xs, lowest, highest, color=color(i), alpha=0.2, linewidth=0)
-    finish_loss_axis(axes, results)
+        x_name = "train_seconds" if by_time else "step"
+        xs = np.median([[line[x_name] for line in curve] for curve in curves], axis=0)
+        losses = np.array([[line[comparison.metric] for line in curve] for curve in curves])
+        axes.plot(xs, losses.mean(0), "o-", color=f"C{i}", markevery=[-1])
+        axes.fill_between(xs, losses.min(0), losses.max(0), color=f"C{i}", alpha=0.2, linewidth=0)
+    finish_loss_axis(axes, comparison)
 
 
-def gaps_by_arm(axes: "Axes", results: Record) -> None:
+def gaps_by_arm(axes: "Axes", comparison: Comparison) -> None:
     """The final losses differ by too little to be seen on the curves' axis."""
-    rows = results["arms"]
-    for i, row in enumerate(rows):
-        difference = row.get("difference", 0)
-        label = row.get("verdict", "baseline")
-        if "difference" in row:
-            label = f"{difference:+.4f}"
-            by_seed = [loss - base for loss, base in zip(row["losses"], rows[0]["losses"])]
-            axes.plot(by_seed, [i] * len(by_seed), "|", color=color(i), markersize=10)
-        if "difference" in row or i == 0:
-            axes.plot(difference, i, "o", color=color(i))
-        if "interval" in row:
-            axes.plot(row["interval"], [i, i], color=color(i), linewidth=2)
-        write_above(axes, label, difference, i)
+    arms = comparison.tables[0].arms
+    for i, arm in enumerate(arms):
+        outcome = comparison.pair(arm, arms[0]).outcome
+        if outcome.difference is not None:
+            by_seed = np.subtract(arm.losses, arms[0].losses)
+            axes.plot(by_seed, [i] * len(by_seed), "|", color=f"C{i}", markersize=10)
+            axes.plot(outcome.difference, i, "o", color=f"C{i}")
+        if outcome.interval:
+            axes.plot(outcome.interval, [i, i], color=f"C{i}", linewidth=2)
+        label = f"{outcome.difference:+.4f}" if outcome.difference else outcome.verdict
+        write_above(axes, label if i else "baseline", outcome.difference or 0, i)
 
-    axes.set_yticks(range(len(rows)), [short_name(row["name"]) for row in rows], parse_math=False)
+    axes.set_yticks(range(len(arms)), [plots.label(arm.name) for arm in arms])
     axes.axvline(0, color="black", linewidth=0.8, zorder=1)
-    axes.set(title="Final loss minus the baseline's", ylim=(len(rows) - 0.5, -0.7))
-    axes.set_xlabel(f"{UNITS[results['metric']]} (bar: 95% interval; ticks: seeds)")
+    axes.set(title="Final loss minus the baseline's", ylim=(len(arms) - 0.5, -0.7))
+    axes.set_xlabel(f"{comparison.unit} (bar: 95% interval; ticks: seeds)")
     axes.margins(x=0.15)
     axes.locator_params("x", nbins=6)
 
 
-def loss_by_rate(axes: "Axes", results: Record) -> None:
-    for i, row in enumerate(results["arms"]):
-        losses = dict(row["by_rate"])
-        draw_losses(axes, list(losses), list(losses.values()), color(i) + ".-")
-        chosen = row["best"]["learning_rate"]
-        axes.plot(chosen, losses[chosen], color(i) + "*", markersize=13)
+def loss_by_rate(axes: "Axes", comparison: Comparison) -> None:
+    for i, arm in enumerate(comparison.tables[0].arms):
+        losses = arm.by_rate
+        draw_losses(axes, list(losses), list(losses.values()), f"C{i % 10}.-")
+        chosen = arm.winner.learning_rate
+        axes.plot(chosen, losses[chosen], "*", color=f"C{i}", markersize=13)
     axes.set(title="Final loss by learning rate", xscale="log")
     axes.set_xlabel("learning rate (★ chosen, × diverged)")
     label_rates(axes.xaxis)
-    finish_loss_axis(axes, results)
+    finish_loss_axis(axes, comparison)
 
 
-def draw_spectra(figure: "Figure", place: "SubplotSpec", rows: list[Record]) -> None:
-    n_columns = min(len(rows), SPECTRA_IN_A_ROW)
-    grid = place.subgridspec(math.ceil(len(rows) / n_columns), n_columns)
-    for i, row in enumerate(rows):
-        axes = figure.add_subplot(grid[i])
-        draw_spectrum(axes, spectrum(row), color(i))
-        axes.set_title(f"A step of {short_name(row['name'])}", parse_math=False)
+# ---- The panels of --across ----
 
 
-# The panels of --across.
+def series(axes: "Axes", comparison: Comparison) -> Iterator[tuple[list[float], list[Arm], str]]:
+    """Label the values, evenly spaced. Yields each arm's places, its rows, and its style."""
+    tables = comparison.tables
+    labels = [plots.label(str(table.value)) for table in tables]
+    is_crowded = len(labels) * max(map(len, labels)) > 40
+    tilted = dict(rotation=30, ha="right", rotation_mode="anchor") if is_crowded else {}
+    axes.set_xticks(range(len(labels)), labels, **tilted)  # type: ignore[arg-type]
+    axes.set(xlim=(-0.5, len(labels) - 0.5), xlabel=plots.label(comparison.across))
 
-
-def series(axes: "Axes", results: Record) -> list[tuple[list[float], list[Record], str]]:
-    """Label the values, evenly spaced. Returns each arm's places, rows, and colour and line."""
-    values = results["values"]
-    labels = [short_name(str(entry["value"])) for entry in values]
-    axes.set_xticks(range(len(labels)), labels, parse_math=False)
-    if len(labels) * max(map(len, labels)) > 40:
-        for label in axes.get_xticklabels():
-            label.set(rotation=30, horizontalalignment="right", rotation_mode="anchor")
-    axes.set_xlim(-0.5, len(labels) - 0.5)
-    axes.set_xlabel(short_name(results["across"]), parse_math=False)
-
-    is_ordered = not any(isinstance(entry["value"], str) for entry in values)
+    is_ordered = not any(isinstance(table.value, str) for table in tables)
     line = "-" if is_ordered else ""  # nothing lies between two tokenizers
-    n_arms = len(values[0]["arms"])
-    arms = []
+    n_arms = len(tables[0].arms)
     for i in range(n_arms):
-        shift = min(DODGE, 0.6 / n_arms) * (i - (n_arms - 1) / 2)
-        xs = [place + shift for place in range(len(values))]
-        arms.append((xs, [entry["arms"][i] for entry in values], f"{color(i)}o{line}"))
-    return arms
+        shift = min(0.07, 0.6 / n_arms) * (i - (n_arms - 1) / 2)  # so that bars do not overlap
+        places = [place + shift for place in range(len(tables))]
+        yield places, [table.arms[i] for table in tables], f"C{i % 10}o{line}"
 
 
-def gaps_by_value(axes: "Axes", results: Record) -> None:
-    for xs, rows, style in series(axes, results)[1:]:
-        (line,) = axes.plot(xs, [row.get("difference", math.nan) for row in rows], style)
-        for x, row in zip(xs, rows):
-            if "interval" in row:
-                axes.plot([x, x], row["interval"], "_-", color=line.get_color())
+def gaps_by_value(axes: "Axes", comparison: Comparison) -> None:
+    (_, baselines, _), *rivals = series(axes, comparison)
+    for xs, arms, style in rivals:
+        outcomes = [comparison.pair(*pair).outcome for pair in zip(arms, baselines)]
+        (line,) = axes.plot(xs, np.array([o.difference for o in outcomes], float), style)
+        for x, outcome in zip(xs, outcomes):
+            if outcome.interval:
+                axes.plot([x, x], outcome.interval, "_-", color=line.get_color())
     axes.axhline(0, color="C0", linewidth=1)
     axes.set_title("Final loss minus the baseline's")
-    axes.set_ylabel(f"{UNITS[results['metric']]} (bars: joint 95% intervals)")
+    axes.set_ylabel(f"{comparison.unit} (bars: joint 95% intervals)")
 
 
-def tokens_by_value(axes: "Axes", results: Record) -> None:
-    rivals = series(axes, results)[1:]
-    for xs, rows, style in rivals:
-        ratios = [row["speedup"]["tokens"] if "speedup" in row else math.nan for row in rows]
+def tokens_by_value(axes: "Axes", comparison: Comparison) -> None:
+    (_, baselines, _), *rivals = series(axes, comparison)
+    for xs, arms, style in rivals:
+        ratios = [arm.speedup.tokens if arm.speedup else math.nan for arm in arms]
         (line,) = axes.plot(xs, ratios, style, markersize=0)
-        for x, ratio, row in zip(xs, ratios, rows):
-            if "speedup" not in row:
-                continue
-            bound = "^" if row["difference"] < 0 else "v"
-            marker = "o" if row["speedup"]["reached"] else bound
-            face = None if row["verdict"] in ("better", "worse") else "white"
-            axes.plot(x, ratio, marker, color=line.get_color(), markerfacecolor=face)
-            if len(rivals) == 1:
-                write_above(axes, f"{ratio:.2f}", x, ratio)
+        for x, arm, baseline in zip(xs, arms, baselines):
+            if arm.speedup:
+                is_clear = comparison.pair(arm, baseline).outcome.verdict in ("better", "worse")
+                bound = "^" if arm.loss < baseline.loss else "v"
+                marker = "o" if arm.speedup.reached else bound
+                face = None if is_clear else "white"
+                axes.plot(x, arm.speedup.tokens, marker, color=line.get_color(), mfc=face)
     axes.axhline(1, color="C0", linewidth=1)
     axes.set_title("Tokens that the baseline needs for the same loss")
     axes.set_ylabel("times (triangle: bound; hollow: unclear)")
-    axes.margins(y=0.15)
 
 
-def rates_by_value(axes: "Axes", results: Record) -> None:
+def rates_by_value(axes: "Axes", comparison: Comparison) -> None:
     axes.set_yscale("log")
-    for xs, rows, style in series(axes, results):
-        rates = [best_rate(row) or math.nan for row in rows]
+    for xs, arms, style in series(axes, comparison):
+        rates = [arm.winner.learning_rate for arm in arms]
         axes.plot(xs, rates, style, markerfacecolor="white")
-        axes.plot(xs, rates, style, markevery=[row["bracketed"] for row in rows], linewidth=0)
+        axes.plot(xs, rates, style, markevery=[arm.is_bracketed for arm in arms], linewidth=0)
     axes.set(title="Best learning rate", ylabel="learning rate (hollow: not bracketed)")
     label_rates(axes.yaxis)
 
 
-def losses_by_value(axes: "Axes", results: Record) -> None:
-    for xs, rows, style in series(axes, results):
-        draw_losses(axes, xs, [row["loss"] for row in rows], style)
+def losses_by_value(axes: "Axes", comparison: Comparison) -> None:
+    for xs, arms, style in series(axes, comparison):
+        draw_losses(axes, xs, [arm.loss for arm in arms], style)
     axes.set_title("Final loss (× diverged)")
-    finish_loss_axis(axes, results)
+    finish_loss_axis(axes, comparison)
 
 
-# What the panels share.
-
-
-def color(arm_index: int) -> str:
-    return f"C{arm_index % 10}"
+# ---- What the panels share ----
 
 
 def draw_losses(axes: "Axes", xs: list[float], losses: list[float], style: str) -> None:
@@ -220,65 +217,29 @@ def draw_losses(axes: "Axes", xs: list[float], losses: list[float], style: str) 
     axes.plot(diverged, near_the_top, "x", color=line.get_color(), transform=transform)
 
 
-def finish_loss_axis(axes: "Axes", results: Record) -> None:
+def finish_loss_axis(axes: "Axes", comparison: Comparison) -> None:
     """Label it, and add Kneser-Ney's level unless that would squash the arms' losses."""
-    axes.set_ylabel(f"validation loss ({UNITS[results['metric']]})")
+    axes.set_ylabel(f"validation loss ({comparison.unit})")
     low, high = axes.get_ylim()
     span = high - low
-    values = values_of(results)
-    for place, entry in enumerate(values):
-        level = entry.get("kneser_ney", {}).get("loss", math.nan)
+    tables = comparison.tables
+    for place, level in enumerate(map(comparison.kneser_ney, tables)):
         if low - span < level < high + span:
-            xs = [place / len(values), (place + 1) / len(values)]  # as parts of the panel's width
-            axes.axhline(level, *xs, color="dimgray", linestyle="--", label="Kneser-Ney")
+            xs = [place / len(tables), (place + 1) / len(tables)]  # as parts of the panel's width
+            axes.axhline(level, *xs, color="dimgray", linestyle="--", label="counts")
             axes.update_datalim([(1, level)], updatex=False)
             axes.autoscale(axis="y")
 
 
 def write_above(axes: "Axes", label: str, x: float, y: float) -> None:
-    axes.annotate(
-        label,
-        (x, y),
-        xytext=(0, 8),
-        textcoords="offset points",
-        horizontalalignment="center",
-        fontsize="small",
-        bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.5},
-    )
-
-
-def add_legend(figure: "Figure", names: list[str]) -> None:
-    """Above the panels, where it hides nothing."""
-    handles = [figure.axes[0].plot([], [], color(i) + "o-")[0] for i in range(len(names))]
-    if any(line.get_label() == "Kneser-Ney" for axes in figure.axes for line in axes.lines):
-        handles += figure.axes[0].plot([], [], "--", color="dimgray")
-        names = [*names, "Kneser-Ney"]
-
-    widths = [len(name) + 8 for name in names]  # with the sample line
-    columns = len(names) if sum(widths) <= LEGEND_WIDTH else LEGEND_WIDTH // max(widths)
-    # Matplotlib reads $...$ as mathematics, and hides a label that starts with an underscore.
-    placeholders = ["name"] * len(names)
-    legend = figure.legend(handles, placeholders, loc="outside upper center", ncols=columns)
-    for label, name in zip(legend.get_texts(), names):
-        label.set(text=name, parse_math=False)
+    box = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+    axes.annotate(label, (x, y), (0, 8), textcoords="offset points", ha="center", size=9, bbox=box)
 
 
 def label_rates(axis: "Axis") -> None:
     """Plain numbers on a logarithmic axis, and enough of them when its range is narrow."""
-    from matplotlib.ticker import LogLocator  # slow to import, and needed only now
+    from matplotlib.ticker import LogLocator
 
-    axis.set(major_formatter="{x:g}", minor_formatter="")
     low, high = axis.get_view_interval()
-    if high < 10 * low:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
-    elif high < 100 * low:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    elif high < 500 * low:
-        axis.set_major_locator(LogLocator(subs=(1, 3)))
-
-
-def short_name(name: str) -> str:
-    """Both ends stay, since names tend to differ in one of them."""
-    name = printable(name)
-    half = NAME_WIDTH // 2
-    return name if len(name) <= NAME_WIDTH else f"{name[:half]}…{name[-half:]}"
+    multiples = (1, 2, 3, 5, 7) if high < 10 * low else (1, 2, 5) if high < 100 * low else (1,)
+    axis.set(major_locator=LogLocator(subs=multiples), major_formatter="{x:g}", minor_formatter="")

@@ -1,100 +1,96 @@
-"""What results.json holds. Under --across it has `values`, each like a comparison of its own."""
+"""results.json and table.csv. Under --across it has `values`, each like a comparison of its own."""
 
-import math
-from collections.abc import Iterable
+from nanokimi.comparison import folder, setup
+from nanokimi.comparison.arms import Arm, Comparison, Table, dataset_of
+from nanokimi.comparison.stats import Outcome
+from nanokimi.run.metrics import finite
 
-import numpy as np
-
-from nanokimi.comparison import stats
-from nanokimi.comparison.across import Case
-from nanokimi.comparison.arms import Record, SettingsDict, tokens_of
-from nanokimi.comparison.command import NO_EFFECT_ON_LOSS
-from nanokimi.run.diagnosis import has_overfit
-
-UNITS = {"val_loss": "nats per token", "val_bpb": "bits per byte"}
-
-# What the summary of --across keeps. The rest is in each value's own results.json.
-SHARED_FIELDS = ("arguments", "device", "metric")
-VALUE_FIELDS = ("final_eval_tokens", "kneser_ney", "unequal_settings")
-ARM_FIELDS = (
-    *("name", "steps", "parameters", "loss", "losses", "best", "bracketed", "speedup"),
-    "has_overfit",
-)
+Record = dict[str, object]
+COLUMNS = (
+    "name", "loss", "spread", "difference", "low", "high", "verdict", "speedup", "reached", "steps",
+    "tokens", "parameters", "active_parameters", "seconds", "optimizer_bytes", "learning_rate",
+)  # fmt: skip
 
 
-def values_of(results: Record) -> list[Record]:
-    """A comparison without --across is its own only value."""
-    return results.get("values", [results])
+def record(comparison: Comparison) -> dict:
+    top: Record = {
+        "arguments": comparison.arguments,
+        "device": comparison.device,
+        "metric": comparison.metric,
+        "setup": setup.facts(comparison),
+    }
+    if not comparison.across:
+        (table,) = comparison.tables
+        at = {"at": table.label} if table.label else {}
+        return finite(top | at | of_table(table, comparison))
+    values = [
+        {"value": table.value, "folder": folder.name_for(table)} | of_table(table, comparison)
+        for table in comparison.tables
+    ]
+    return finite(top | {"across": comparison.across, "values": values})
 
 
-def best_rate(row: Record) -> float | None:
-    """None if the search may have met nothing but divergence."""
-    is_found = row["bracketed"] or row["loss"] < math.inf
-    return row["best"]["learning_rate"] if is_found else None
+def of_table(table: Table, comparison: Comparison) -> Record:
+    baseline = table.arms[0]
+    arms = [of_arm(arm, comparison) for arm in table.arms]
+    for arm, fields in zip(table.arms[1:], arms[1:]):
+        fields |= of_outcome(comparison.pair(arm, baseline).outcome)
+    counting = dataset_of(baseline.cfg).baseline()
+    return {
+        "final_eval_tokens": setup.scored_tokens(table),
+        "kneser_ney": {
+            "baseline_bpb": counting.bits_per_byte,
+            "remark": counting.remark,
+            "loss": comparison.kneser_ney(table),
+        },
+        "unequal_settings": setup.unequal_settings(table),
+        "arms": arms,
+        "pairs": [
+            {"arm": arm.name, "against": against.name} | of_outcome(outcome)
+            for arm, against, outcome in comparison.pairs(table)
+        ],
+        "longer": [of_arm(arm, comparison) for arm in table.rows[len(arms) :]],
+    }
 
 
-def spectrum(row: Record) -> list[list[float]]:
-    """Under inspect_interval: its quartiles, averaged over the fresh seeds. Else empty."""
-    spectra = [run["spectrum"] for run in row.get("finals", []) if run.get("spectrum")]
-    return np.mean(spectra, axis=0).tolist() if spectra else []
+def of_outcome(outcome: Outcome) -> Record:
+    return {name: value for name, value in outcome._asdict().items() if value is not None}
 
 
-def faults(finals: list[Record]) -> Record:
-    """What would mislead in an arm's runs on the fresh seeds. A sound arm has no such key."""
-    overfit = any(has_overfit(run.get("curve", [])) for run in finals)
-    return {"has_overfit": True} if overfit else {}
+def of_arm(arm: Arm, comparison: Comparison) -> Record:
+    fields: Record = {
+        "name": arm.name,
+        "steps": arm.steps,
+        "tokens": arm.tokens,
+        "loss": arm.loss,
+        "losses": arm.losses,
+        "best": arm.best,
+        "bracketed": arm.is_bracketed,
+        "by_rate": list(arm.by_rate.items()),
+        "parameters": arm.parameters[0],
+        "active_parameters": arm.parameters[1],
+        "settings": arm.winner.values,
+        "tuning": [dict(point=t.point, loss=t.loss, run=t.run) for t in arm.tuning],
+    }
+    if not comparison.across:  # which leaves the curves to each value's own file
+        fields["finals"] = [t.result | dict(loss=t.loss, run=t.run) for t in arm.finals]
+    if not arm.has_diverged:
+        fields |= dict(spread=arm.spread, seconds=arm.seconds, optimizer_bytes=arm.optimizer_bytes)
+    if arm.has_overfit:
+        fields["has_overfit"] = True
+    if arm.speedup:
+        fields["speedup"] = arm.speedup._asdict()
+    return fields
 
 
-def kneser_ney(bits_per_byte: float, remark: str, rows: list[Record], metric: str) -> Record:
-    """Its `loss` is in the comparison's unit. Any finished run tells the bytes in a token."""
-    record = {"baseline_bpb": bits_per_byte, "remark": remark}
-    if metric == "val_bpb":
-        return record | {"loss": bits_per_byte}
-    for row in rows:
-        for run in row["finals"]:
-            if run.get("val_bpb"):
-                return record | {"loss": bits_per_byte * run["val_loss"] / run["val_bpb"]}
-    return record
-
-
-def flattened(settings: SettingsDict) -> SettingsDict:
-    """With each of optimizer_args under the name that it has as a flag."""
-    flat = dict(settings)
-    for key, value in flat.pop("optimizer_args").items():
-        flat[f"optimizer_args.{key}"] = value
-    return flat
-
-
-def unequal_settings(rows: list[Record]) -> Record:
-    """Each setting in which the winners differ: its values by arm, and the arms that swept it."""
-    settings = {row["name"]: flattened(row["settings"]) for row in rows}
-    unequal = {}
-    for name in dict.fromkeys(name for own in settings.values() for name in own):
-        values = {arm: own[name] for arm, own in settings.items() if name in own}
-        if name.startswith("optimizer_args."):  # a model's own setting is no difference; this is
-            values = {arm: values.get(arm, "not given") for arm in settings}
-        first, *others = values.values()
-        if name not in NO_EFFECT_ON_LOSS and any(value != first for value in others):
-            swept = [row["name"] for row in rows if was_swept(name, row)]
-            unequal[name] = {"values": values, "swept_for": swept}
-    return unequal
-
-
-def was_swept(setting: str, row: Record) -> bool:
-    return any(setting in trial["point"] for trial in row["tuning"])
-
-
-def summary(cases: list[Case], outcomes: list[Record]) -> Record:
-    """Of all values. The intervals are drawn anew, wide enough to hold at all of them together."""
-    values = []
-    for case, outcome in zip(cases, outcomes):
-        rows = [only(ARM_FIELDS, row) | {"tokens": tokens_of(row)} for row in outcome["arms"]]
-        entry = {"value": case.value, "folder": case.folder_name} | only(VALUE_FIELDS, outcome)
-        entry["arms"] = stats.judged(rows, n_tables=len(cases))
-        entry["longer"] = [only(ARM_FIELDS, row) for row in outcome["longer"]]
-        values.append(entry)
-    return only(SHARED_FIELDS, outcomes[0]) | {"across": cases[0].setting, "values": values}
-
-
-def only(fields: Iterable[str], record: Record) -> Record:
-    return {name: record[name] for name in fields if name in record}
+def as_rows(results: dict) -> list[Record]:
+    """One for each arm, with its numbers as numbers."""
+    rows = []
+    for entry in results.get("values", [results]):
+        at = {"value": entry["value"]} if "value" in entry else {}
+        for arm in entry["arms"] + entry["longer"]:
+            cells = arm | arm["best"] | dict(zip(("low", "high"), arm.get("interval", ())))
+            if speedup := arm.get("speedup"):
+                cells |= {"speedup": speedup["tokens"], "reached": speedup["reached"]}
+            rows.append(at | {name: cells.get(name) for name in COLUMNS})
+    return rows

@@ -7,13 +7,22 @@ import math
 from functools import cache
 from itertools import pairwise
 from statistics import mean, stdev
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-FALSE_ALARMS = 0.05  # for a whole table, however many rows it has
+FALSE_ALARMS = 0.05  # for a whole report, however many intervals it has
+POWER = 0.8  # the chance of a verdict with which a number of seeds settles a difference
+MOST_SEEDS = 100
 UNCLEAR = "no clear difference"
 Curve = dict[float, float]  # the final loss at each learning rate
+
+
+class Outcome(NamedTuple):
+    verdict: str
+    difference: float | None = None
+    interval: tuple[float, float] | None = None
+    seeds_needed: int | None = None  # if it is unclear, and at most MOST_SEEDS would settle it
 
 
 def best_rate(curve: Curve) -> float:
@@ -59,43 +68,53 @@ def student_t(confidence: float, df: int) -> float:
     return df**0.5 * math.tan(angle)
 
 
-def paired(losses: list[float], baseline: list[float], rivals: int = 1) -> dict[str, Any]:
-    """The mean difference, seed by seed, with an interval that is corrected for the number of
-    the baseline's rivals (Bonferroni)."""
+def paired(losses: list[float], others: list[float], n_intervals: int = 1) -> Outcome:
+    """The mean difference, seed by seed. So many intervals hold together (Bonferroni)."""
     n = len(losses)
     if math.inf in losses:
-        return {"verdict": f"diverged on {losses.count(math.inf)} of {n} seeds"}
-    if math.inf in baseline:
-        return {"verdict": f"the baseline diverged on {baseline.count(math.inf)} of {n} seeds"}
+        return Outcome(f"diverged on {losses.count(math.inf)} of {n} seeds")
+    if math.inf in others:
+        return Outcome(f"the other diverged on {others.count(math.inf)} of {n} seeds")
+    if losses == others:
+        return Outcome("identical", 0.0, (0.0, 0.0))
 
-    differences = [loss - base for loss, base in zip(losses, baseline)]
+    differences = [loss - other for loss, other in zip(losses, others)]
     difference = mean(differences)
     if n < 2:
-        return {"difference": difference, "verdict": "one seed cannot tell"}
+        return Outcome("one seed cannot tell", difference)
 
-    margin = student_t(1 - FALSE_ALARMS / rivals, n - 1) * stdev(differences) / n**0.5
+    confidence = 1 - FALSE_ALARMS / n_intervals
+    margin = student_t(confidence, n - 1) * stdev(differences) / n**0.5
+    interval = (difference - margin, difference + margin)
     if abs(difference) <= margin:
-        verdict = UNCLEAR
-    elif difference < 0:
-        verdict = "better"
-    else:
-        verdict = "worse"
-    interval = [difference - margin, difference + margin]
-    return {"difference": difference, "interval": interval, "verdict": verdict}
+        return Outcome(UNCLEAR, difference, interval, seeds_needed(differences, confidence))
+    return Outcome("better" if difference < 0 else "worse", difference, interval)
 
 
-def judged(rows: list[dict], n_tables: int = 1) -> list[dict]:
-    """Give each arm its verdict against the first."""
-    baseline, *rivals = rows
-    for row in rivals:
-        row |= paired(row["losses"], baseline["losses"], n_tables * len(rivals))
-    return rows
+def seeds_needed(differences: list[float], confidence: float) -> int | None:
+    """To settle a difference, if it truly has this mean and this spread."""
+    effect = abs(mean(differences)) / stdev(differences)
+    for n in range(len(differences) + 1, MOST_SEEDS + 1):
+        if effect * n**0.5 >= student_t(confidence, n - 1) + student_t(2 * POWER - 1, n - 1):
+            return n
+    return None
 
 
 def cost_to_reach(target: float, losses: list[float], costs: list[float]) -> float | None:
     """Where ever longer runs first pass a loss, taking it as linear in log(cost) between two."""
+    if target in losses:
+        return costs[losses.index(target)]
     for (short_loss, short_cost), (long_loss, long_cost) in pairwise(zip(losses, costs)):
-        if math.inf > short_loss > target >= long_loss:
+        if math.inf > short_loss > target > long_loss:
             fraction = (short_loss - target) / (short_loss - long_loss)
             return short_cost * (long_cost / short_cost) ** fraction
     return None
+
+
+def has_overfit(curve: list[dict[str, float]]) -> bool:
+    """Whether a run's last evaluation is clearly worse than an earlier one."""
+    if not curve:
+        return False
+    lowest = min(line["val_loss"] for line in curve)
+    # The last evaluation covers more text than the others, so a rise alone proves nothing.
+    return curve[-1]["val_loss"] > 1.03 * lowest and curve[-1]["loss"] < 0.9 * lowest

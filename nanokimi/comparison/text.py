@@ -1,18 +1,27 @@
-"""Tables and lines for a terminal of 80 columns and for Markdown. Users' names stay text."""
+"""Paragraphs and tables for a terminal, for Markdown and for CSV. Users' names stay text."""
 
+import csv
+import io
 import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from tabulate import tabulate
 
-WIDTH = 80
-NAME_WIDTH = 30  # a longer name is wrapped, to leave space for the figures
-CELL_WIDTH = 44  # and any other cell at this
 Row = dict[str, str]  # the cells, by their headings
+Block = str | list[Row]  # a paragraph or a table
 
-# An underscore inside a word, as in learning_rate, is no emphasis.
-MARKUP = re.compile(r"[\\`*\[\]<>|$&~]|(?<![^\W_])_|_(?![^\W_])")
+WIDTH = 80
+# An underscore inside a word is no emphasis, and an interval's brackets alone are no link.
+MARKUP = re.compile(r"[\\`*<>|$&~]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def format_settings(values: Mapping[str, object]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())
 
 
 def printable(text: str) -> str:
@@ -20,64 +29,40 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def format_settings(values: Mapping[str, object], gap: str = " ") -> str:
-    """NAME=VALUE for each, with `gap` before it."""
-    return "".join(f"{gap}{name}={value}" for name, value in values.items())
-
-
-def print_wrapped(text: str, hanging: int = 0) -> None:
-    """Long words stay whole, so that a path can be copied."""
-    lines = textwrap.wrap(
-        printable(text),
-        WIDTH,
-        subsequent_indent=" " * hanging,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    print("\n".join(lines), flush=True)
-
-
-def terminal_table(rows: list[Row], n_keys: int = 1) -> str:
-    """Columns that do not fit go on in a table below, which repeats the first n_keys."""
-    headings = filled_headings(rows)
-    keys = headings[:n_keys]
-    widths = {name: NAME_WIDTH // n_keys if name in keys else CELL_WIDTH for name in headings}
-
-    def layout(columns: list[str]) -> str:
-        lines = [
-            [textwrap.fill(printable(row.get(name, "")), widths[name]) for name in keys + columns]
-            for row in rows
-            if any(name in row for name in columns)
-        ]
-        return tabulate(lines, keys + columns, disable_numparse=True)
-
-    tables: list[list[str]] = []
-    for heading in headings[n_keys:]:
-        if tables and max(map(len, layout([*tables[-1], heading]).splitlines())) <= WIDTH:
-            tables[-1].append(heading)
-        else:
-            tables.append([heading])
-    return "\n\n".join(map(layout, tables))
-
-
-def markdown_table(rows: list[Row]) -> str:
-    """The cells must be Markdown already."""
-    headings = filled_headings(rows)
-    lines = [[row.get(name, "") for name in headings] for row in rows]
-    return tabulate(lines, headings, tablefmt="github", disable_numparse=True)
-
-
-def filled_headings(rows: list[Row]) -> list[str]:
-    """A row may leave out cells that the first has. An empty column is not shown."""
-    return [name for name in rows[0] if any(row.get(name) for row in rows)]
-
-
-def markdown_text(text: str) -> str:
+def escaped(text: str) -> str:
     return MARKUP.sub(r"\\\g<0>", printable(text))
 
 
-def markdown_code(text: str) -> str:
-    longest = max(map(len, re.findall("`+", text)), default=0)
-    fence = "`" * (longest + 1)
-    padding = " " if longest else ""
-    return f"{fence}{padding}{printable(text)}{padding}{fence}"
+def for_terminal(block: Block) -> str:
+    if isinstance(block, str):  # long words stay whole, so that a path can be copied
+        return textwrap.fill(
+            printable(block), WIDTH, break_long_words=False, break_on_hyphens=False
+        )
+    return tabulated(block, printable, "simple")
+
+
+def for_markdown(block: Block) -> str:
+    """A paragraph must not start with a user's name, which could make it a heading or a list."""
+    return escaped(block) if isinstance(block, str) else tabulated(block, escaped, "github")
+
+
+def tabulated(rows: list[Row], escape: Callable[[str], str], style: str) -> str:
+    """A row may leave out cells that the first has. An empty column is not shown."""
+    headings = [name for name in rows[0] if any(row.get(name) for row in rows)]
+    lines = [[escape(row.get(name, "")) for name in headings] for row in rows]
+    return tabulate(lines, headings, tablefmt=style, disable_numparse=True)
+
+
+def for_csv(rows: list[dict[str, object]]) -> str:
+    file = io.StringIO()
+    writer = csv.DictWriter(file, list(rows[0]))
+    writer.writeheader()
+    writer.writerows({name: no_formula(cell) for name, cell in row.items()} for row in rows)
+    return file.getvalue()
+
+
+def no_formula(cell: object) -> object:
+    """A spreadsheet would calculate =1+1. After an apostrophe it is text."""
+    if not isinstance(cell, str):
+        return cell
+    return "'" + printable(cell) if re.match(r" *[-+=@]", cell) else printable(cell)

@@ -1,202 +1,212 @@
-"""A comparison's runs. Each has a folder named by all that decides its result, so none is
-trained twice and no stale one is reused."""
+"""Train trials. Each has a folder named by all that decides its result, so none is trained twice
+and no stale one is reused."""
 
-import gc
-import json
+import contextvars
+import logging
 import math
 import shutil
-import tempfile
-import time
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from statistics import mean
 
+import psutil
 import torch
 from tqdm import tqdm
 
-from nanokimi.comparison.arms import Arm, Record, candidates
-from nanokimi.comparison.code import Code
-from nanokimi.comparison.folder import claimed
-from nanokimi.comparison.text import print_wrapped
-from nanokimi.device import device_name, pick_device
+from nanokimi.comparison import code, pool
+from nanokimi.comparison.arms import Trial, data_settings, dataset_of
+from nanokimi.comparison.text import counted
+from nanokimi.device import device_name, pick_device, total_memory
 from nanokimi.errors import Diverged, UserError
-from nanokimi.files import json_hash, write_json
+from nanokimi.files import json_hash, read_json, write_json
+from nanokimi.notes import logger, note
+from nanokimi.once import one_command
+from nanokimi.plugins import given, models
 from nanokimi.run import checkpoint, updates
-from nanokimi.run.metrics import read_metrics
+from nanokimi.run.metrics import Metrics, read_metrics
 from nanokimi.run.watch import unwatched
-from nanokimi.settings import Config
+from nanokimi.settings import Config, checks
 
-DIVERGENCE = (Diverged, torch.linalg.LinAlgError)  # a plug-in's SVD may meet the NaN first
-DATA_SETTINGS = (
-    "dataset",
-    "tokenizer",
-    "vocab_size",
-    "encoding",
-    "text_field",
-    "documents",
-    "val_split",
-)
-CURVE_POINTS = 10  # evaluations in a run on a fresh seed
+Train = Callable[[Config], Metrics]
+PROCESS_BYTES = 600e6  # Python and torch
+BAR = "{n}/{total} runs |{bar}| {elapsed}, about {remaining} left"
 
 
-def data_settings(cfg: Config) -> tuple:
-    """Runs that agree on these read the same tokens."""
-    return tuple(getattr(cfg, name) for name in DATA_SETTINGS)
+@dataclass
+class Runner:
+    train: Train
+    folder: Path
+    metric: str
+    jobs: int
+    threads: int
+    call: str = field(default_factory=lambda: uuid.uuid4().hex[:8])  # tells its runs from others'
+    sources: dict[tuple[str, str], code.Hashes] = field(default_factory=dict)
 
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        self.bar = tqdm(total=0, bar_format=BAR, smoothing=0, mininterval=0, miniters=1, delay=1)
+        with self.bar, pool.workers(self.jobs) as self.run_all:
+            yield
 
-def as_trial(cfg: Config, timed: bool) -> Config:
-    """The settings with which a comparison trains a run."""
-    eval_interval = max(1, cfg.max_iters // CURVE_POINTS) if timed else 0
-    if not timed:  # so that asking for it repeats no tuning
-        cfg = cfg.replace(inspect_interval=0)
-    return cfg.replace(eval_interval=eval_interval, quiet=True, sample_tokens=0, overwrite=False)
+    def expect(self, n_runs: int) -> None:
+        self.bar.total += n_runs
 
+    def run(self, trials: list[Trial]) -> None:
+        """Give each its result."""
+        calls: pool.Calls = {}
+        for trial in trials:
+            trial.key = self.key(trial.cfg)
+            folder = self.folder / "runs" / trial.key
+            if stored(folder) is None:
+                calls[trial.key] = self.job(trial.cfg, folder)
 
-class Trials:
-    def __init__(
-        self,
-        folder: Path,
-        train: Callable[[Config], Record],
-        fingerprint: Callable[[Config], str],
-        metric: str,
-        code: Code,
-        fingerprints: dict[tuple, str],
-    ) -> None:
-        self.folder = folder
-        self.train = unwatched()(train)  # drawing loss.png would take longer than a short run
-        self.fingerprint = fingerprint
-        self.metric = metric
-        self.code = code
-        self.fingerprints = fingerprints  # of the tokens as first read, by data_settings
-        self.done = 0
-        self.planned = 0
-        self.durations: list[float] = []
-        self.warm: set[str] = set()
+        reused = len(trials) - len(calls)
+        self.bar.initial += reused  # they say nothing about the time that is left
+        self.bar.update(reused)
+        for _ in self.run_all(calls):
+            self.bar.update()
 
-    def restart_count(self) -> None:
-        """For runs whose length the earlier ones say nothing about."""
-        self.done = 0
-        self.planned = 0
-        self.durations = []
+        for trial in trials:
+            result = stored(self.folder / "runs" / trial.key)
+            if result is None:
+                raise changed_meanwhile("a file that the code imports")
+            trial.result = result
+            trial.loss = result.get(self.metric, math.inf)
+            for message in result["notes"]:
+                note(message)
 
-    def first_fingerprint(self, cfg: Config) -> str:
-        if data_settings(cfg) not in self.fingerprints:
-            self.fingerprints[data_settings(cfg)] = self.fingerprint(cfg)
-        return self.fingerprints[data_settings(cfg)]
+    def code_of(self, cfg: Config) -> code.Hashes:
+        """The files that were known before any run, so that the order of the runs moves no key."""
+        plugins = (cfg.model, cfg.optimizer)
+        if plugins not in self.sources:
+            self.sources[plugins] = code.hashes(code.training_files() | code.plugin_files(cfg))
+        return self.sources[plugins]
 
     def key(self, cfg: Config) -> str:
-        settings = cfg.replace(dataset="", out_dir="", checkpoint_interval=0).values
-        tokens = self.first_fingerprint(cfg)
-        code = self.code.identity(cfg)
-        machine = device_name(pick_device(cfg.device))  # its seconds would not carry over
-        return json_hash([settings, tokens, code, torch.__version__, machine])[:16]
+        settings = checks.with_widths(cfg).values | dict.fromkeys([*data_settings(cfg), "out_dir"])
+        versions = [code.version_of(cfg.model), code.version_of(cfg.optimizer), torch.__version__]
+        sources = code.digest(self.code_of(cfg))
+        tokens = dataset_of(cfg).fingerprint
+        return json_hash([settings, tokens, sources, versions, machine(cfg, self.threads)])[:16]
 
-    def run(self, label: str, cfg: Config, timed: bool = False) -> Record:
-        """A run's last line of metrics, with its curve. One that diverged has an infinite loss."""
-        cfg = as_trial(cfg, timed)
-        folder = self.folder / "runs" / self.key(cfg)
-        self.done += 1
+    def job(self, cfg: Config, folder: Path) -> "Job":
+        cfg = cfg.replace(out_dir=str(folder))
+        classes = classes_of(cfg)
+        tokens = dataset_of(cfg).fingerprint
+        labels = {"jobs": self.jobs, "call": self.call}
+        return Job(self.train, cfg, classes, self.code_of(cfg), tokens, self.threads, labels)
 
-        with claimed(self.folder):
-            result = read_result(folder)
-            status = "reused"
-            if result is None:
-                started = time.perf_counter()
-                result = self.train_in(folder, cfg, timed)
-                write_json(folder / "result.json", result)
-                self.durations.append(time.perf_counter() - started)
-                seconds_left = mean(self.durations[-6:]) * (self.planned - self.done)
-                status = f"{tqdm.format_interval(seconds_left)} left"
-            shutil.rmtree(folder / "checkpoints", ignore_errors=True)
 
-        result = self.with_loss(result, folder.name)
-        outcome = "diverged" if result["loss"] == math.inf else f"{result['loss']:.4f}"
-        print_wrapped(f"[{self.done}/{self.planned}] {label}: {outcome} ({status})", hanging=4)
-        return result
+@dataclass
+class Job:
+    """All that another process needs to train a trial and store its result."""
 
-    def with_loss(self, result: Record, key: str) -> Record:
-        return dict(result, loss=result.get(self.metric, math.inf), run=f"runs/{key}")
+    train: Train
+    cfg: Config
+    classes: given.Classes
+    sources: code.Hashes  # the code and the tokens that its key promises
+    tokens: str
+    threads: int
+    labels: Metrics  # to store with the result
 
-    def train_in(self, folder: Path, cfg: Config, timed: bool) -> Record:
-        self.refuse_edited_code(cfg)
-        self.prepare(cfg, timed)
-        if saved_fingerprint(folder) == self.first_fingerprint(cfg) and is_whole(folder):
-            init_from = "resume"
-        else:
-            init_from = "scratch"
-            if folder.exists():  # what a kill left, with nothing in it to continue from
-                shutil.rmtree(folder)
+    def __call__(self) -> None:
+        # In an empty context it reads its files anew, also in the process of the comparison.
+        contextvars.Context().run(self.train_and_store)
 
-        try:
-            result = self.train(cfg.replace(out_dir=str(folder), init_from=init_from))
-        except DIVERGENCE:
-            result = {}
-        except BaseException:
-            if self.code.edited_file(cfg):  # the checkpoint may be the edited code's
-                shutil.rmtree(folder, ignore_errors=True)
-            raise
+    def train_and_store(self) -> None:
+        folder = Path(self.cfg.out_dir)
+        notes: list[str] = []
+        with one_command(), given.for_one_call(self.classes), as_a_trial(self.threads, notes):
+            if edited := code.edited(self.sources):
+                raise changed_meanwhile(edited[0])
+            shutil.rmtree(folder, ignore_errors=True)  # what a stop left
+            folder.mkdir(parents=True)
+            result = self.result()
+            if tokens_read(self.cfg) != self.tokens:
+                raise changed_meanwhile(f"the text of dataset={self.cfg.dataset}")
+            late = code.plugin_files(self.cfg) - set(map(Path, self.sources))
+            result |= {"imported": code.hashes(late), "notes": notes} | self.labels
+        shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+        write_json(folder / "result.json", result)
 
-        try:
-            self.refuse_edited_code(cfg)
-            # The checkpoint says which tokens the run read, which saves hashing the text again.
-            self.refuse_edited_text(cfg, saved_fingerprint(folder) or self.fingerprint(cfg))
-        except UserError:
-            shutil.rmtree(folder, ignore_errors=True)  # its name may promise what it is not
-            raise
-        curve = [line for line in read_metrics(folder) if "val_loss" in line]
-        return dict(result, curve=curve) | spectrum_of(folder)
-
-    def prepare(self, cfg: Config, timed: bool) -> None:
-        """Start every timed run alike: with its kernels loaded and chosen, and the memory free."""
-        warm_up = cfg.replace(max_iters=12, eval_interval=0, seed=0, learning_rate=1e-4)
-        if cfg.compile:  # or the arms would use up torch's limit on recompiling
+    def result(self) -> Metrics:
+        cfg = self.cfg
+        if cfg.compile:  # or the trials would use up torch's limit on recompiling
             torch.compiler.reset()
-            self.warm.clear()
-        if timed and repr(warm_up) not in self.warm:
-            with tempfile.TemporaryDirectory() as scratch, suppress(*DIVERGENCE):
-                self.train(warm_up.replace(out_dir=scratch))
-        self.warm.add(repr(warm_up))  # a tuning run is a warm-up too
-        gc.collect()
-        torch.cuda.empty_cache()
+        try:
+            last = self.train(cfg)
+        except (Diverged, torch.linalg.LinAlgError):  # a plug-in's SVD may meet the NaN first
+            return {"curve": []}
+        except UserError as error:
+            raise UserError(f"model={cfg.model}, optimizer={cfg.optimizer}: {error}") from None
 
-    def refuse_edited_code(self, cfg: Config) -> None:
-        edited = self.code.edited_file(cfg)
-        if edited:
-            raise changed_meanwhile(str(edited))
-
-    def refuse_edited_text(self, cfg: Config, fingerprint: str) -> None:
-        if fingerprint != self.first_fingerprint(cfg):
-            raise changed_meanwhile(f"the text of dataset={cfg.dataset}")
-
-    def check_one_text(self, cfgs: list[Config]) -> None:
-        """Arms with different tokenizers read the text in turn, and an edit could fall between."""
-        distinct = {data_settings(cfg): cfg for cfg in cfgs}
-        if len(distinct) > 1:
-            for cfg in distinct.values():
-                self.refuse_edited_text(cfg, self.fingerprint(cfg))
+        folder = Path(cfg.out_dir)
+        lines = read_metrics(folder)
+        curve = [line for line in lines if "val_loss" in line]
+        return last | {"curve": curve, "step_seconds": step_seconds(lines)} | spectrum_of(folder)
 
 
 @contextmanager
-def working(runs: Trials, arms: list[Arm]) -> Iterator[None]:
-    """Hold the folder while the arms train, and say how to go on after Ctrl-C."""
-    with claimed(runs.folder):
-        print_wrapped(f"comparing on {devices(arms)}, in {runs.folder}")
-        try:
-            yield
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt("stopped. The same command continues from here") from None
+def as_a_trial(threads: int, notes: list[str]) -> Iterator[None]:
+    """The threads decide how sums are rounded. The notes are kept, for the comparison to give."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+        keep = partial(keep_note, notes)
+        logger.addFilter(keep)
+        stack.callback(logger.removeFilter, keep)
+        stack.enter_context(unwatched())
+        yield
 
 
-def spectrum_of(folder: Path) -> Record:
-    """Of the hidden matrices, over all steps that were recorded. Empty if none was."""
+def classes_of(cfg: Config) -> given.Classes:
+    """Another process would not find a model's ModelConfig in the cell beside it."""
+    classes = {
+        name: given.find(name, "") for name in (cfg.model, cfg.optimizer) if given.is_class(name)
+    }
+    if given.is_class(cfg.model):
+        classes[given.config_name(classes[cfg.model])] = models.load(cfg.model).ModelConfig
+    return classes
+
+
+def keep_note(notes: list[str], record: logging.LogRecord) -> bool:
+    notes.append(record.getMessage())
+    return False
+
+
+def step_seconds(lines: list[Metrics]) -> float:
+    """Without the first step, which loads or compiles kernels."""
+    first = lines[0]
+    last = lines[-1]
+    if first is last:
+        return last["train_seconds"] / last["step"]
+    return (last["train_seconds"] - first["train_seconds"]) / (last["step"] - first["step"])
+
+
+def spectrum_of(folder: Path) -> Metrics:
+    """Of the hidden matrices, over all steps that were recorded."""
     lines = updates.read(folder)
     in_blocks = [line for line in lines if updates.block_of(line["name"])]
     return {"spectrum": updates.quartiles(in_blocks or lines)} if lines else {}
 
 
-def devices(arms: list[Arm]) -> str:
-    return " and ".join(sorted({device_name(pick_device(cfg.device)) for cfg in candidates(arms)}))
+def tokens_read(cfg: Config) -> str:
+    """Their fingerprint. A run that diverged may have no checkpoint to tell it."""
+    with suppress(UserError):
+        return checkpoint.find(Path(cfg.out_dir)).meta["data"]
+    return dataset_of(cfg).fingerprint
+
+
+def stored(folder: Path) -> Metrics | None:
+    """A finished run's result, unless a file that it imported while training has changed."""
+    with suppress(FileNotFoundError, ValueError, KeyError):
+        result = read_json(folder / "result.json")
+        if not code.edited(result["imported"]):
+            return result
+    return None
 
 
 def changed_meanwhile(what: str) -> UserError:
@@ -207,30 +217,22 @@ def changed_meanwhile(what: str) -> UserError:
     )
 
 
-def read_result(folder: Path) -> Record | None:
-    """None if the run has not finished, or its record is torn."""
-    try:
-        result = json.loads((folder / "result.json").read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
-    return result if isinstance(result, dict) and "curve" in result else None
+def machine(cfg: Config, threads: int) -> str:
+    device = pick_device(cfg.device)
+    return f"cpu, {counted(threads, 'thread')} a run" if device.type == "cpu" else device_name(device)
 
 
-def saved_fingerprint(folder: Path) -> str | None:
-    """That of the tokens on which a run's last checkpoint was trained, if it has one."""
-    try:
-        return checkpoint.find(folder).meta["data"]
-    except UserError:
-        return None
+def default_jobs(cfgs: list[Config], threads: int) -> int:
+    """As many as the cores and the free memory allow. A GPU takes one."""
+    if any(pick_device(cfg.device).type != "cpu" for cfg in cfgs):
+        return 1
+    cores = torch.get_num_threads()  # the physical ones, or OMP_NUM_THREADS
+    memory = min(psutil.virtual_memory().available, total_memory(torch.device("cpu")))
+    fitting = int(memory / max(map(bytes_needed, cfgs)))
+    return max(1, min(cores // threads, fitting))
 
 
-def is_whole(folder: Path) -> bool:
-    """Whether a stopped run has all that it needs to go on."""
-    try:
-        json.loads((folder / "config.json").read_bytes())
-        saved = checkpoint.find(folder)
-        saved.tensors("model")  # which checks the files against their hashes
-        saved.tensors("optimizer")
-    except (UserError, OSError, ValueError):
-        return False
-    return any(line["step"] == 1 for line in read_metrics(folder))
+def bytes_needed(cfg: Config) -> float:
+    """A high estimate: weights, gradients, moments and a checkpoint's copies, then activations."""
+    parameters, per_token = checks.measure_model(cfg, dataset_of(cfg).tokenizer.vocab_size)
+    return PROCESS_BYTES + 40 * parameters + 16 * per_token * cfg.batch_size * cfg.block_size

@@ -14,12 +14,14 @@ from nanokimi.errors import UserError
 
 PREFIX = "class:"
 
-classes: ContextVar[dict[str, type] | None] = ContextVar("classes", default=None)
+Classes = dict[str, type]  # by their names in the settings
+
+classes: ContextVar[Classes | None] = ContextVar("classes", default=None)
 
 
 @contextmanager
-def for_one_call() -> Iterator[None]:
-    token = classes.set(dict(classes.get() or {}))
+def for_one_call(known: Classes | None = None) -> Iterator[None]:
+    token = classes.set(dict(known or classes.get() or {}))
     try:
         yield
     finally:
@@ -51,6 +53,11 @@ def find(name: str, setting: str) -> type:
             + ("load or fit" if setting == "model" else "fit")
         )
     return known[name]
+
+
+def config_name(model: type) -> str:
+    """Under which a caller may declare a model's ModelConfig."""
+    return f"{PREFIX}{model.__name__}.ModelConfig"
 
 
 def source_of(cls: type) -> str:

@@ -76,7 +76,7 @@ def as_plugin(cls: type) -> ModuleType:
         inspect.signature(cls).bind("config")
     except TypeError:
         raise UserError(f"model={cls.__name__}: its __init__ must take a config alone") from None
-    candidates = []
+    candidates = [(given.classes.get() or {}).get(given.config_name(cls))]
     for base in cls.__mro__:
         with suppress(NameError):  # an annotation that is text may name what is not at hand
             candidates += list(get_type_hints(base.__init__).values())[:1]  # type: ignore[misc]
