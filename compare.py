@@ -24,6 +24,7 @@ from nanokimi.comparison.options import FEWEST_TRIALS, Options, parse
 from nanokimi.comparison.trials import Runner
 from nanokimi.device import keep_freed_memory
 from nanokimi.errors import UserError, plain_errors
+from nanokimi.notes import note
 from nanokimi.once import one_command
 from nanokimi.settings.schema import Values
 from train import Settings, train
@@ -141,6 +142,8 @@ def train_longer(table: Table, options: Options, runner: Runner) -> Rounds:
     rivals = [arm for arm in rivals if not arm.has_diverged and not baseline.has_diverged]
     if not options.across:  # which draws a line through all values. Else only a lead is worth it
         rivals = [arm for arm in rivals if is_ahead(arm, table)]
+        if not rivals:
+            note(f"--speedup has nothing to measure: no arm is clearly ahead of {baseline.name}")
 
     budgets = {1.0: baseline}
     multiples = speedup.FINE if options.speedup else speedup.DOUBLED

@@ -13,7 +13,7 @@ from stopping import stopped_and_resumed
 
 import nanokimi
 import train
-from nanokimi.comparison.code import library_version
+from nanokimi.comparison.code import version_of
 from nanokimi.errors import UserError
 from nanokimi.run import checkpoint, signals
 from nanokimi.settings import checks
@@ -286,11 +286,10 @@ def test_a_config_file_has_a_row_for_it(tmp_path, capsys):
 
 def test_the_version_follows_the_release_and_the_source(tmp_path, monkeypatch):
     monkeypatch.setattr("importlib.metadata.packages_distributions", lambda: {"theirs": ["torch"]})
-    version = library_version.__wrapped__
-    before = version("theirs.Plain")
-    assert version("soap") == ""
+    before = version_of("theirs.Plain")
+    assert version_of("soap") == ""
     with monkeypatch.context() as patch:
         patch.setattr("importlib.metadata.version", lambda name: "the next")
-        assert version("theirs.Plain") != before
+        assert version_of("theirs.Plain") != before
     (tmp_path / "theirs.py").write_text(PACKAGE + "# edited\n")
-    assert version("theirs.Plain") != before
+    assert version_of("theirs.Plain") != before

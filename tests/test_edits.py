@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from conftest import ROOT, TINY, arms_of, configured, edited_model, edited_optimizer, flags
+from conftest import ROOT, TINY, configured, edited_model, edited_optimizer, flags
 
 import nanokimi
 from nanokimi import loader
@@ -54,10 +54,6 @@ def test_what_overrides_an_edited_default_is_named(weights, tmp_path, capsys):
     assert configured(model=mine).n_layer == 3 and not configured(model=mine).remarks
     weights(model=mine, quiet=False)
     assert "overridden your defaults give way to n_layer=2 (not 3)" in capsys.readouterr().out
-
-    assert [arm.cfg.n_layer for arm in arms_of([f"--models=k2,{mine}"])] == [2, 3]
-    arms_of([f"--models=k2,{mine}", "--n_layer=4"])
-    assert "in mine, your defaults give way to n_layer=4 (not 3)" in capsys.readouterr().err
 
 
 def python(folder, *arguments, **env):

@@ -174,13 +174,13 @@ def test_compare_shows_spectra_and_reuses_what_it_may(capsys, monkeypatch):
     tiny = {name: TINY[name] for name in TINY if name not in ("quiet", "sample_tokens")}
     settings = tiny | dict(text=TEXT, optimizers=["adamw", Halved], trials=3, seeds=1)
     settings |= dict(max_iters=3, eval_tokens=16, final_eval_tokens=16)
-    nanokimi.compare(**settings)
+    first = nanokimi.compare(**settings)
     assert "Spectra" not in capsys.readouterr().out
 
     results = nanokimi.compare(**settings, inspect_interval=3)
     assert results == json.loads(Path("out/compare/results.json").read_text())
-    reused = [line for line in capsys.readouterr().out.splitlines() if "(reused)" in line]
-    assert len(reused) == 3 and all("adamw" in line for line in reused)  # its tuning runs
+    is_reused = [old["tuning"] == new["tuning"] for old, new in zip(first["arms"], results["arms"])]
+    assert is_reused == [True, False]
     assert "for Halved" in Path("out/compare/report.md").read_text(encoding="utf-8")
     adamw, halved = figures[-1].axes[-2:]
     assert (adamw.get_title(), halved.get_title()) == ("A step of adamw", "A step of Halved")
@@ -188,7 +188,7 @@ def test_compare_shows_spectra_and_reuses_what_it_may(capsys, monkeypatch):
 
 
 def test_compare_spells_its_keywords_as_flags(monkeypatch):
-    monkeypatch.setattr(top_level("compare"), "compare", lambda words: words)
+    monkeypatch.setattr(top_level("compare"), "compare", lambda words, call: words)
     sweep = {"momentum": [0.9, 0.95], "muon:optimizer_args.betas": [(0.1, 0.2)]}
     assert nanokimi.compare("a.py", models=["k2", Tied], sweep=sweep, speedup=True, seeds=2) == [
         "a.py",

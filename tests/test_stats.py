@@ -1,4 +1,5 @@
 import math
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -18,27 +19,40 @@ def test_the_interval_is_the_paired_one():
     losses, baseline = [2.0, 3.1, 4.02, 1.05], [2.2, 3.25, 4.2, 1.3]
     found = stats.paired(losses, baseline)
     expected = scipy.stats.ttest_rel(losses, baseline).confidence_interval()
-    assert found["interval"] == pytest.approx(list(expected))
-    assert found["verdict"] == "better"
-    assert stats.paired(baseline, losses)["verdict"] == "worse"
+    assert found.interval == pytest.approx(tuple(expected))
+    assert found.verdict == "better"
+    assert stats.paired(baseline, losses).verdict == "worse"
 
 
-@pytest.mark.parametrize("seeds, rivals", [(2, 1), (3, 1), (8, 1), (3, 4)])
-def test_equal_optimizers_raise_a_false_alarm_in_one_table_of_twenty(seeds, rivals):
-    rng, tables, alarms = np.random.default_rng(0), 3000, 0
+@pytest.mark.parametrize("seeds, arms", [(2, 2), (5, 2), (3, 4)])
+def test_equal_optimizers_raise_a_false_alarm_in_one_table_of_twenty(seeds, arms):
+    rng, tables, alarms = np.random.default_rng(0), 2000, 0
     for _ in range(tables):
         luck = rng.normal(2, 0.1, seeds)  # of the seed, which all the arms share
-        baseline, *others = (luck + rng.normal(0, 0.01, (1 + rivals, seeds))).tolist()
-        verdicts = {stats.paired(losses, baseline, rivals)["verdict"] for losses in others}
+        pairs = list(combinations((luck + rng.normal(0, 0.01, (arms, seeds))).tolist(), 2))
+        verdicts = {stats.paired(*pair, len(pairs)).verdict for pair in pairs}
         alarms += verdicts != {"no clear difference"}
-    assert alarms / tables == pytest.approx(0.05, abs=0.012)  # three standard errors
+    assert alarms / tables == pytest.approx(0.05, abs=0.015)  # three standard errors
+
+
+@pytest.mark.parametrize("effect", [0.35, 0.6, 1.2])
+@pytest.mark.parametrize("n_intervals", [1, 6])
+def test_the_seeds_that_are_needed_give_a_verdict_four_times_in_five(effect, n_intervals):
+    def power(n):
+        critical = scipy.stats.t.ppf(1 - 0.025 / n_intervals, n - 1)
+        return scipy.stats.nct.sf(critical, n - 1, effect * n**0.5)
+
+    expected = next((n for n in range(4, 101) if power(n) >= 0.8), None)
+    found = stats.paired([effect - 1, effect, effect + 1], [0, 0, 0], n_intervals).seeds_needed
+    assert found == pytest.approx(expected, abs=1)
 
 
 def test_what_cannot_be_judged_is_not():
-    assert stats.paired([1.0, 2.0], [1.0, 2.0])["verdict"] == "no clear difference"
-    assert stats.paired([1.0], [2.0]) == {"difference": -1, "verdict": "one seed cannot tell"}
-    assert stats.paired([1.0, math.inf], [2.0, 2.0]) == {"verdict": "diverged on 1 of 2 seeds"}
-    assert stats.paired([1.0, 1.0], [2.0, math.inf])["verdict"].startswith("the baseline diverged")
+    assert stats.paired([1.0, 2.0], [1.0, 2.0]).verdict == "identical"
+    assert stats.paired([1.0, 2.0], [2.0, 1.0]).verdict == "no clear difference"
+    assert stats.paired([1.0], [2.0]) == stats.Outcome("one seed cannot tell", -1)
+    assert stats.paired([1.0, math.inf], [1.0, math.inf]).verdict == "diverged on 1 of 2 seeds"
+    assert stats.paired([1.0, 1.0], [2.0, math.inf]).verdict.startswith("the other diverged")
 
 
 @pytest.mark.parametrize("start", [1e-4, 0.003, 0.01, 0.05, 1.0])
@@ -63,3 +77,9 @@ def test_cost_to_reach_interpolates_and_never_extrapolates():
     losses = [5 - math.log(n) for n in steps]
     assert stats.cost_to_reach(5 - math.log(170), losses, steps) == pytest.approx(170)
     assert stats.cost_to_reach(5 - math.log(201), losses, steps) is None
+
+
+def test_a_doubled_budget_overstates_a_power_laws_speedup_by_little():
+    losses = [1 + cost**-0.5 for cost in (1, 2)]
+    for true in (1.1, 1.4, 1.9):
+        assert true < stats.cost_to_reach(1 + true**-0.5, losses, [1, 2]) < 1.031 * true

@@ -122,7 +122,7 @@ class Arm:
 
     @property
     def seconds(self) -> float:
-        return self.steps * median(trial.result["step_seconds"] for trial in self.finals)
+        return median(trial.result["train_seconds"] for trial in self.finals)
 
     @property
     def optimizer_bytes(self) -> int:

@@ -34,6 +34,10 @@ NEVER_VARIED = (
 NEVER_SWEPT = (*NEVER_VARIED, *SHARED, "size", "max_iters", "model", "optimizer")
 
 TOKENS_PER_STEP = ("batch_size", "gradient_accumulation_steps", "block_size")
+FOLLOW_THE_TEXT = {
+    "tokenizer", "vocab_size", "max_iters", "warmup_iters", *TOKENS_PER_STEP, "dropout",
+    "weight_decay",
+}  # fmt: skip
 WORK = ("n_layer", "n_embd", "max_iters", *TOKENS_PER_STEP)  # what a size is for
 MOST_ROUNDING = 0.02  # of a run's tokens, to make a whole number of steps
 
@@ -44,6 +48,13 @@ class Request:
     options: Options
     configs: list[str]
     flags: Values
+
+    def asked(self, configs: list[str], flags: Values) -> Config:
+        """The settings, before any follows the text."""
+        return training.configure(self.cls, configs, flags, other_models=self.options.models)
+
+    def loaded(self, configs: list[str], flags: Values, below: Values) -> Config:
+        return start.load(self.cls, configs, flags, lambda _: DEFAULTS | below, self.options.models)
 
 
 def tables_for(cls: type, options: Options, words: list[str]) -> list[Table]:
@@ -114,33 +125,42 @@ def short_name(entry: str) -> str:
 
 def settings_for(request: Request, choices: list[Values], flags: Values) -> list[Config]:
     """Later wins: the defaults, the config files, the arm's variant, the flags."""
-    listed_models = request.options.models
-
-    def as_asked(files: list[str], flags: Values) -> Config:
-        return training.configure(request.cls, files, flags, other_models=listed_models)
-
     variants = [[choice.pop("variant")] if "variant" in choice else [] for choice in choices]
+    arms = list(zip(variants, choices))
     configs = request.configs
-    has_size = any(as_asked([*configs, *v], flags | c).size for v, c in zip(variants, choices))
-    has_default_config = not configs and not has_size  # it would override all that a size sets
-    if has_default_config:
-        configs = [DEFAULT_CONFIG]
-    if any(as_asked([*configs, *v], flags | c).minutes for v, c in zip(variants, choices)):
+    asked = [request.asked(configs + variant, choice | flags) for variant, choice in arms]
+    if any(cfg.minutes for cfg in asked):
         raise UserError("minutes would give the arms different numbers of steps: use --size=N")
+    has_default_config = not configs and not any(cfg.size for cfg in asked)
+    if has_default_config:  # not beside a size, since it would override all that the size sets
+        configs = [DEFAULT_CONFIG]
 
+    first = request.loaded(configs, choices[0] | flags, {})
     cfgs = []
-    for variant, choice in zip(variants, choices):
+    for variant, choice in arms:
         own = choice | flags
         if has_default_config:  # which must not undo a default that the user has edited
-            edited = as_asked([], choice).given
-            values = as_asked(variant, choice).values
-            own = {name: values[name] for name in edited if name in values} | own
-        cfg = start.load(request.cls, [*configs, *variant], own, lambda _: DEFAULTS, listed_models)
+            values = request.asked(variant, choice).values
+            own = {name: values[name] for name in request.asked([], choice).given} | own
+        inherited = as_for(first, request.asked(configs + variant, own))
+        cfg = request.loaded(configs + variant, own, inherited)
         rule = optimizers.rule_for(cfg.optimizer, cfg.optimizer_args)
         if rule.finds_its_rate and 0 < cfg.learning_rate < 0.1:  # Prodigy's is a factor near 1
             cfg = cfg.replace(learning_rate=1.0)
         cfgs.append(cfg.replace(**FIXED))
     return cfgs
+
+
+def as_for(first: Config, asked: Config) -> Values:
+    """What follows the text is chosen once, for the first arm, or it would favour some."""
+    if asked.size != first.size:
+        return {}
+    names = (FOLLOW_THE_TEXT & set(first.values)) - first.given - asked.given
+    if "tokenizer" in asked.given and asked.tokenizer != first.tokenizer:
+        names.discard("vocab_size")
+    if first.size:  # which has a decay for each optimizer
+        names.discard("weight_decay")
+    return {name: first.values[name] for name in names}
 
 
 def check_known(name: str, arms: list[Arm]) -> None:

@@ -13,7 +13,6 @@ from nanokimi import files, outputs
 from nanokimi.comparison.arms import Table
 from nanokimi.errors import UserError
 from nanokimi.notes import note
-from nanokimi.publish import locked
 
 NAMES = ("report.md", "table.csv", "results.json", "compare.png", "compare.svg", "runs")
 PRIVATE = ".comparison"  # holds the lock, and the hashes of the reports that were written
@@ -26,7 +25,7 @@ def claimed(folder: Path, tables: list[Table]) -> Iterator[None]:
         refuse_if_foreign(path)
     (folder / PRIVATE).mkdir(parents=True, exist_ok=True)
     in_use = f"another comparison is running in {folder}: wait for it, or choose another --out_dir"
-    with locked(folder / PRIVATE / "lock", in_use):
+    with files.locked(folder / PRIVATE / "lock", in_use):
         yield
 
 

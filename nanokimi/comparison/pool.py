@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection
 from types import FunctionType, ModuleType
 
@@ -39,7 +39,7 @@ def workers(jobs: int) -> Iterator[RunAll]:
             while waiting and len(running) < jobs:
                 name = waiting.pop(0)
                 call = packed(calls[name])
-                with main_hidden():
+                with spawning():
                     running[pool.submit(unpack_and_call, call)] = name
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 future.result()
@@ -48,7 +48,8 @@ def workers(jobs: int) -> Iterator[RunAll]:
     # Forking is not safe once torch has used threads or a GPU.
     spawn = multiprocessing.get_context("spawn")
     lifeline, our_end = spawn.Pipe(duplex=False)
-    pool = ProcessPoolExecutor(jobs, spawn, start_worker, (lifeline,))
+    most = 61 if sys.platform == "win32" else jobs  # all that Windows can wait for
+    pool = ProcessPoolExecutor(min(jobs, most), spawn, start_worker, (lifeline,))
     try:
         yield run_all
     except BrokenProcessPool:
@@ -67,14 +68,15 @@ def run_here(calls: Calls) -> Iterator[str]:
 
 
 @contextmanager
-def main_hidden() -> Iterator[None]:
-    """A new worker would run the user's script again, which needs no __main__ guard this way."""
-    main = sys.modules["__main__"]
-    sys.modules["__main__"] = ModuleType("__main__")
-    try:
+def spawning() -> Iterator[None]:
+    """A new worker must not run the user's script again, nor hear Ctrl-C while it starts."""
+    with ExitStack() as stack:
+        stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
+        sys.modules["__main__"] = ModuleType("__main__")
+        if sys.platform != "win32":
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         yield
-    finally:
-        sys.modules["__main__"] = main
 
 
 def start_worker(lifeline: Connection) -> None:
@@ -85,9 +87,6 @@ def start_worker(lifeline: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller answers Ctrl-C
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which os._exit would leave behind
     threading.Thread(target=end_with_the_caller, daemon=True).start()
-    from nanokimi.device import keep_freed_memory  # only now, since torch takes seconds to import
-
-    keep_freed_memory()
 
 
 def unpack_and_call(call: bytes) -> None:

@@ -125,7 +125,7 @@ def finding(table: Table, comparison: Comparison) -> str:
         names["finished, unlike" if outcome.difference is None else relation].append(name)
     relations = " and ".join(f"{relation} {', '.join(names[relation])}" for relation in names)
     if len(arms) > 2:
-        return f"{subject.name} has the lowest loss, and {relations}"
+        return f"{subject.name} has the lowest loss: it {relations}"
     (outcome,) = outcomes.values()
     if comparison.across or not outcome.difference or not outcome.interval:
         return f"{subject.name} {relations}"
@@ -230,7 +230,7 @@ def timing(comparison: Comparison) -> str:
     finals = [trial for table in comparison.tables for arm in table.rows for trial in arm.finals]
     jobs = sorted({trial.result["jobs"] for trial in finals})
     paragraph = (
-        "Time is the wall clock of the training steps, without the first step, evaluating and "
+        "Time is the wall clock of the training steps, without compiling, evaluating and "
         "saving: the median over the fresh seeds, on which the arms took turns, "
         f"{' or '.join(map(str, jobs))} at a time."
     )

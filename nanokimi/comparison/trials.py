@@ -4,6 +4,7 @@ and no stale one is reused."""
 import contextvars
 import logging
 import math
+import multiprocessing
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from tqdm import tqdm
 from nanokimi.comparison import code, pool
 from nanokimi.comparison.arms import Trial, data_settings, dataset_of
 from nanokimi.comparison.text import counted
-from nanokimi.device import device_name, pick_device, total_memory
+from nanokimi.device import device_name, keep_freed_memory, pick_device, total_memory
 from nanokimi.errors import Diverged, UserError
 from nanokimi.files import json_hash, read_json, write_json
 from nanokimi.notes import logger, note
@@ -113,6 +114,8 @@ class Job:
     labels: Metrics  # to store with the result
 
     def __call__(self) -> None:
+        if multiprocessing.parent_process():  # it would change the process of a library's caller
+            keep_freed_memory()
         # In an empty context it reads its files anew, also in the process of the comparison.
         contextvars.Context().run(self.train_and_store)
 
@@ -144,9 +147,8 @@ class Job:
             raise UserError(f"model={cfg.model}, optimizer={cfg.optimizer}: {error}") from None
 
         folder = Path(cfg.out_dir)
-        lines = read_metrics(folder)
-        curve = [line for line in lines if "val_loss" in line]
-        return last | {"curve": curve, "step_seconds": step_seconds(lines)} | spectrum_of(folder)
+        curve = [line for line in read_metrics(folder) if "val_loss" in line]
+        return last | {"curve": curve} | spectrum_of(folder)
 
 
 @contextmanager
@@ -175,15 +177,6 @@ def classes_of(cfg: Config) -> given.Classes:
 def keep_note(notes: list[str], record: logging.LogRecord) -> bool:
     notes.append(record.getMessage())
     return False
-
-
-def step_seconds(lines: list[Metrics]) -> float:
-    """Without the first step, which loads or compiles kernels."""
-    first = lines[0]
-    last = lines[-1]
-    if first is last:
-        return last["train_seconds"] / last["step"]
-    return (last["train_seconds"] - first["train_seconds"]) / (last["step"] - first["step"])
 
 
 def spectrum_of(folder: Path) -> Metrics:
@@ -219,7 +212,9 @@ def changed_meanwhile(what: str) -> UserError:
 
 def machine(cfg: Config, threads: int) -> str:
     device = pick_device(cfg.device)
-    return f"cpu, {counted(threads, 'thread')} a run" if device.type == "cpu" else device_name(device)
+    return (
+        f"cpu, {counted(threads, 'thread')} a run" if device.type == "cpu" else device_name(device)
+    )
 
 
 def default_jobs(cfgs: list[Config], threads: int) -> int:
