@@ -126,9 +126,8 @@ def short_name(entry: str) -> str:
 def settings_for(request: Request, choices: list[Values], flags: Values) -> list[Config]:
     """Later wins: the defaults, the config files, the arm's variant, the flags."""
     variants = [[choice.pop("variant")] if "variant" in choice else [] for choice in choices]
-    arms = list(zip(variants, choices))
     configs = request.configs
-    asked = [request.asked(configs + variant, choice | flags) for variant, choice in arms]
+    asked = [request.asked(configs + v, choice | flags) for v, choice in zip(variants, choices)]
     if any(cfg.minutes for cfg in asked):
         raise UserError("minutes would give the arms different numbers of steps: use --size=N")
     has_default_config = not configs and not any(cfg.size for cfg in asked)
@@ -137,13 +136,11 @@ def settings_for(request: Request, choices: list[Values], flags: Values) -> list
 
     first = request.loaded(configs, choices[0] | flags, {})
     cfgs = []
-    for variant, choice in arms:
+    for variant, choice, wanted in zip(variants, choices, asked):
         own = choice | flags
         if has_default_config:  # which must not undo a default that the user has edited
-            values = request.asked(variant, choice).values
-            own = {name: values[name] for name in request.asked([], choice).given} | own
-        inherited = as_for(first, request.asked(configs + variant, own))
-        cfg = request.loaded(configs + variant, own, inherited)
+            own = {name: wanted.values[name] for name in request.asked([], choice).given} | own
+        cfg = request.loaded(configs + variant, own, as_for(first, wanted))
         rule = optimizers.rule_for(cfg.optimizer, cfg.optimizer_args)
         if rule.finds_its_rate and 0 < cfg.learning_rate < 0.1:  # Prodigy's is a factor near 1
             cfg = cfg.replace(learning_rate=1.0)
