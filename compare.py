@@ -12,6 +12,7 @@ Config files and train.py's flags apply to every arm. Reports go to --out_dir
 """
 
 import math
+import signal
 import sys
 from collections.abc import Iterator
 from itertools import chain, zip_longest
@@ -165,5 +166,6 @@ def is_ahead(arm: Arm, table: Table) -> bool:
 
 if __name__ == "__main__":
     keep_freed_memory()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as on Ctrl-C
     with plain_errors():
         compare(sys.argv[1:])

@@ -118,7 +118,7 @@ def test_winners_are_tuned_then_judged_on_fresh_shared_seeds(run, calls):
     assert [cfg.optimizer for cfg in calls[10:]] == ["adamw", "muon"] * 5
     assert muon["difference"] == pytest.approx(-0.3 * math.log(1.5), abs=0.005)
     assert muon["verdict"] == "better" and muon["interval"][1] - muon["interval"][0] < 0.01
-    assert [row[1] for row in table_rows() if "lr=" in "".join(row)] == ["1000.0", "1250.0"]
+    assert [row[1][:6] for row in table_rows() if "lr=" in "".join(row)] == ["1000.0", "1250.0"]
 
 
 def test_a_bad_start_earns_every_arm_more_runs_and_diverging_stops_nothing(run, calls):
@@ -197,9 +197,9 @@ def test_every_pair_is_judged_and_the_intervals_hold_together(run, calls):
         assert pair["interval"] == pytest.approx(test.confidence_interval(1 - 0.05 / 3), abs=1e-6)
     assert results["arms"][2]["interval"] == pairs["mine", "adamw"]["interval"]
 
-    assert ["mine", "muon", "no clear difference"] in [row[:2] + row[3:] for row in table_rows()]
-    assert "is better than adamw and is not clearly different from" in page()
-    assert f"about {pairs['mine', 'muon']['seeds_needed']} seeds for mine against muon" in page()
+    seeds = f"about {pairs['mine', 'muon']['seeds_needed']}"
+    assert ["mine", "muon", "no clear difference", seeds] in [x[:2] + x[3:] for x in table_rows()]
+    assert "mine has the lowest loss: it is better than adamw and is not clearly" in page()
 
 
 def test_the_report_stands_alone(run, calls, tiny, text):
@@ -273,6 +273,7 @@ def test_no_speedup_is_claimed_without_a_clear_difference(run, calls):
     mine = results["arms"][1]
     assert mine["difference"] < 0 and mine["verdict"] == "no clear difference"
     assert "speedup" not in mine and not results["longer"]
+    assert f"takes about {mine['seeds_needed']} seeds" in page()
 
 
 def test_each_value_is_tuned_on_the_same_tokens_and_its_speedup_found(run, calls, figures):

@@ -169,7 +169,7 @@ def gaps_by_value(axes: "Axes", comparison: Comparison) -> None:
                 axes.plot([x, x], outcome.interval, "_-", color=line.get_color())
     axes.axhline(0, color="C0", linewidth=1)
     axes.set_title("Final loss minus the baseline's")
-    axes.set_ylabel(f"{comparison.unit} (bars: joint 95% intervals)")
+    axes.set_ylabel(f"{comparison.unit} (joint 95% intervals)")
 
 
 def tokens_by_value(axes: "Axes", comparison: Comparison) -> None:

@@ -140,17 +140,19 @@ def outcome(comparison: Comparison) -> list[Block]:
     table = comparison.tables[0]
     baseline = table.arms[0]
     blocks: list[Block] = [rows(comparison, loss_rows)]
-    if len(table.arms) > 2:
-        blocks.append(rows(comparison, pair_rows))
     blocks.append(
         f"Final validation loss in {comparison.unit}: mean ± standard deviation on "
         f"{counted(len(baseline.finals), 'fresh seed')}. Differences are paired by seed, and all "
         "their intervals hold together with 95% confidence."
     )
+    if len(table.arms) > 2:
+        blocks.append("Every pair, with the seeds that would settle an unclear one of that size:")
+        blocks.append(rows(comparison, pair_rows))
     for table in comparison.tables:
         at = f" at {table.label}" if comparison.across else ""
         blocks += [f"Warning{at}: {warning}" for warning in warnings(table)]
-        blocks += [f"Unclear{at}: {advice}" for advice in seeds_needed(table, comparison)]
+        if len(table.arms) == 2 and (seeds := seeds_cell(comparison.pairs(table)[0].outcome)):
+            blocks.append(f"To settle a difference of the size seen{at} takes {seeds} seeds.")
         blocks += [] if comparison.across else findings_beside(table)
     return blocks
 
@@ -175,17 +177,6 @@ def warnings(table: Table) -> Iterator[str]:
             f"{budgets[-1].name} is no better than {budgets[-2].name}, with fewer steps. "
             "The text may be too small for runs of this length."
         )
-
-
-def seeds_needed(table: Table, comparison: Comparison) -> Iterator[str]:
-    unclear = []
-    for arm, against, outcome in comparison.pairs(table):
-        if outcome.verdict == stats.UNCLEAR:
-            seeds = outcome.seeds_needed
-            number = f"about {seeds}" if seeds else f"over {stats.MOST_SEEDS}"
-            unclear.append(f"{number} seeds for {arm.name} against {against.name}")
-    if unclear:
-        yield f"to settle a difference of the size that was seen takes {'; '.join(unclear)}."
 
 
 def findings_beside(table: Table) -> Iterator[str]:
@@ -231,7 +222,7 @@ def timing(comparison: Comparison) -> str:
     jobs = sorted({trial.result["jobs"] for trial in finals})
     paragraph = (
         "Time is the wall clock of the training steps, without compiling, evaluating and "
-        "saving: the median over the fresh seeds, on which the arms took turns, "
+        "saving: the median and range over the fresh seeds, on which the arms took turns, "
         f"{' or '.join(map(str, jobs))} at a time."
     )
     if len({trial.result["call"] for trial in finals}) > 1:
@@ -267,8 +258,8 @@ def loss_rows(table: Table, comparison: Comparison) -> Iterator[Row]:
 
 def pair_rows(table: Table, comparison: Comparison) -> Iterator[Row]:
     for arm, against, outcome in comparison.pairs(table):
-        if against is not table.arms[0]:  # those are in the first table
-            yield {"arm": arm.name, "against": against.name} | outcome_cells(outcome)
+        cells = outcome_cells(outcome) | {"seeds": seeds_cell(outcome)}
+        yield {"arm": arm.name, "against": against.name} | cells
 
 
 def cost_rows(table: Table, comparison: Comparison) -> Iterator[Row]:
@@ -278,7 +269,7 @@ def cost_rows(table: Table, comparison: Comparison) -> Iterator[Row]:
             "arm": arm.name,
             "parameters": f"{arm.parameters[0]:,}" if models_differ else "",
             "active": f"{arm.parameters[1]:,}" if models_differ else "",
-            "ms per step": "" if arm.has_diverged else f"{1000 * arm.seconds / arm.steps:.1f}",
+            "ms per step": "" if arm.has_diverged else time_cell(arm),
             "state MB": "" if arm.has_diverged else f"{arm.optimizer_bytes / 1e6:.2f}",
             "tuning runs": str(len(arm.tuning)),
             "winner": format_settings(arm.best).replace("learning_rate=", "lr=", 1),
@@ -313,6 +304,17 @@ def outcome_cells(outcome: stats.Outcome) -> Row:
         low, high = outcome.interval
         difference += f" [{low:+.4f}, {high:+.4f}]"
     return {"difference": difference, "verdict": outcome.verdict}
+
+
+def seeds_cell(outcome: stats.Outcome) -> str:
+    if outcome.verdict != stats.UNCLEAR:
+        return ""
+    return f"about {outcome.seeds_needed}" if outcome.seeds_needed else f"over {stats.MOST_SEEDS}"
+
+
+def time_cell(arm: Arm) -> str:
+    ms = [1000 * trial.result["train_seconds"] / arm.steps for trial in arm.finals]
+    return f"{median(ms):.1f} ({min(ms):.1f} to {max(ms):.1f})"
 
 
 def speedup_cell(arm: Arm, baseline: Arm) -> str:

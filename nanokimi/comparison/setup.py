@@ -4,6 +4,7 @@ import platform
 from collections import defaultdict
 from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 
 import torch
 
@@ -11,6 +12,7 @@ from nanokimi.comparison import code
 from nanokimi.comparison.arms import Arm, Comparison, Table, dataset_of, flattened
 from nanokimi.comparison.configure import NO_EFFECT_ON_LOSS, short_name
 from nanokimi.comparison.text import counted, format_settings
+from nanokimi.files import cache_folder
 from nanokimi.settings import checks
 from nanokimi.settings.schema import Values
 
@@ -44,6 +46,8 @@ def facts_of_arm(arm: Arm) -> dict[str, str]:
     cfg = arm.winner
     data = dataset_of(cfg)
     text = BUILT_IN.get(cfg.dataset, cfg.dataset)
+    if Path(text).is_relative_to(cache_folder()):
+        text = "given from Python"
     size = f"{data.text.length:,} characters, " if data.text else ""
     total, active = arm.parameters
     sequences = cfg.tokens_per_step // cfg.block_size

@@ -2,6 +2,7 @@
 and no stale one is reused."""
 
 import contextvars
+import linecache
 import logging
 import math
 import multiprocessing
@@ -94,11 +95,17 @@ class Runner:
         return json_hash([settings, tokens, sources, versions, machine(cfg, self.threads)])[:16]
 
     def job(self, cfg: Config, folder: Path) -> "Job":
-        cfg = cfg.replace(out_dir=str(folder))
         classes = classes_of(cfg)
-        tokens = dataset_of(cfg).fingerprint
-        labels = {"jobs": self.jobs, "call": self.call}
-        return Job(self.train, cfg, classes, self.code_of(cfg), tokens, self.threads, labels)
+        return Job(
+            self.train,
+            cfg.replace(out_dir=str(folder)),
+            classes,
+            cells=given.cells_of(classes.values()),
+            sources=self.code_of(cfg),
+            tokens=dataset_of(cfg).fingerprint,
+            threads=self.threads,
+            labels={"jobs": self.jobs, "call": self.call},
+        )
 
 
 @dataclass
@@ -108,6 +115,7 @@ class Job:
     train: Train
     cfg: Config
     classes: given.Classes
+    cells: dict[str, tuple]  # of a notebook, which a traceback and the run's copy of the code show
     sources: code.Hashes  # the code and the tokens that its key promises
     tokens: str
     threads: int
@@ -116,6 +124,7 @@ class Job:
     def __call__(self) -> None:
         if multiprocessing.parent_process():  # it would change the process of a library's caller
             keep_freed_memory()
+            linecache.cache.update(self.cells)
         # In an empty context it reads its files anew, also in the process of the comparison.
         contextvars.Context().run(self.train_and_store)
 

@@ -6,7 +6,7 @@ name up, so a run's folder still never makes code run.
 
 import inspect
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -60,8 +60,19 @@ def config_name(model: type) -> str:
     return f"{PREFIX}{model.__name__}.ModelConfig"
 
 
+def files_of(cls: type) -> list[str]:
+    """The cells or files that define its methods."""
+    methods = filter(inspect.isfunction, vars(cls).values())
+    return [inspect.unwrap(method).__code__.co_filename for method in methods]
+
+
 def source_of(cls: type) -> str:
     """The whole cell or file that defines it, if Python still has that."""
-    for method in filter(inspect.isfunction, vars(cls).values()):
-        return "".join(linecache.getlines(inspect.unwrap(method).__code__.co_filename))
-    return ""
+    names = files_of(cls)
+    return "".join(linecache.getlines(names[0])) if names else ""
+
+
+def cells_of(known: Iterable[type]) -> dict[str, tuple]:
+    """Their sources, as another process's linecache takes them."""
+    lines = {name: linecache.getlines(name) for cls in known for name in files_of(cls)}
+    return {name: (0, None, lines[name], name) for name in lines}
