@@ -345,7 +345,8 @@ def test_values_stay_text_and_their_folders_stay_inside(run, calls, text):
 def test_a_size_replaces_the_default_config(run, text):
     text.write_text(text.read_text() * 250)  # a small text would get fewer steps
     for arm in arms_of([f"--dataset={text}", "--tokenizer=char", "--size=1"]):
-        assert sizes.settings_for(1, "k2", arm.name).items() <= arm.cfg.values.items()
+        expected = sizes.SIZES[1]._asdict() | sizes.rates_for(1, "k2", arm.name)
+        assert expected.items() <= arm.cfg.values.items()
 
 
 # Running again

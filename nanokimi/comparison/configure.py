@@ -23,7 +23,15 @@ DEFAULTS = {"eval_tokens": 16384, "final_eval_tokens": 131072}
 FIXED = dict(quiet=True, sample_tokens=0, overwrite=False, tensorboard=False, checkpoint_interval=0)
 
 # Arms that differed in one of these could not be paired, or would not be in one folder.
-SHARED = ("dataset", "documents", "val_split", "seed", "final_eval_tokens", "out_dir")
+SHARED = (
+    "dataset",
+    "documents",
+    "val_split",
+    "seed",
+    "final_eval_tokens",
+    "eval_overlap",
+    "out_dir",
+)
 NO_EFFECT_ON_LOSS = (
     *FIXED, "eval_interval", "log_interval", "inspect_interval", "eval_tokens", "out_dir",
     "accept_code_change",
@@ -210,7 +218,7 @@ def check_comparable(arms: list[Arm]) -> None:
     ):
         raise UserError("comparing needs init_from=scratch, max_iters > 0 and learning_rate > 0")
     for name in SHARED:
-        if len({cfg.values[name] for cfg in cfgs}) > 1:
+        if len({cfg.values.get(name) for cfg in cfgs}) > 1:
             raise UserError(f"the arms must share {name}: set it as a flag, or in a shared config")
     if len(arms) > 1 and all((a.cfg, a.sweeps) == (cfgs[0], arms[0].sweeps) for a in arms):
         raise UserError("all the arms have the same settings. Note that flags override variants")
