@@ -47,6 +47,7 @@ def run(text, tmp_path, monkeypatch):
     # These are slow, and each has a test of its own.
     monkeypatch.setattr(figure, "pictures", lambda _: {"compare.png": b"a plot"})
     monkeypatch.setattr(code, "training_files", lambda: {ROOT / "train.py"})
+    monkeypatch.setattr(trials.gc, "collect", lambda: None)
     monkeypatch.setattr(files.os, "fsync", lambda _: None)
     return lambda *words: compare.compare(["base.py", "--seeds=3", *words])
 
@@ -269,7 +270,7 @@ def test_speedup_comes_from_longer_retuned_runs(run, calls):
 
 
 def test_no_speedup_is_claimed_without_a_clear_difference(run, calls):
-    results = run("--speedup", "--optimizers=adamw,mine.py", "--optimizer_args.gain=1.005")
+    results = run("--speedup", "--optimizers=adamw,mine.py", "--optimizer_args.gain=1.01")
     mine = results["arms"][1]
     assert mine["difference"] < 0 and mine["verdict"] == "no clear difference"
     assert "speedup" not in mine and not results["longer"]

@@ -131,8 +131,8 @@ def finding(table: Table, comparison: Comparison) -> str:
         return f"{subject.name} {relations}"
     low, high = outcome.interval
     return (
-        f"{subject.name} {relations}: its validation loss differs by {outcome.difference:+.3f} "
-        f"{comparison.unit} (95% interval {low:+.3f} to {high:+.3f})"
+        f"{subject.name} {relations}: its validation loss differs by {outcome.difference:+.4f} "
+        f"{comparison.unit} (95% interval {low:+.4f} to {high:+.4f})"
     )
 
 

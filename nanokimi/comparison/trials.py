@@ -2,6 +2,7 @@
 and no stale one is reused."""
 
 import contextvars
+import gc
 import linecache
 import logging
 import math
@@ -122,7 +123,9 @@ class Job:
     labels: Metrics  # to store with the result
 
     def __call__(self) -> None:
-        if multiprocessing.parent_process():  # it would change the process of a library's caller
+        gc.collect()  # the last trial's model may still hold its memory
+        if multiprocessing.parent_process():  # these would change the process of a library's caller
+            gc.freeze()  # so that the next collection is quick
             keep_freed_memory()
             linecache.cache.update(self.cells)
         # In an empty context it reads its files anew, also in the process of the comparison.
