@@ -114,6 +114,7 @@ class Pickler(cloudpickle.Pickler):
             return loader.load, (loader.sources[value].path,)
         if isinstance(value, type | FunctionType):
             module = sys.modules.get(value.__module__)
-            if module in loader.sources and getattr(module, value.__name__, None) is value:
-                return getattr, (module, value.__name__)
+            name = value.__qualname__
+            if module in loader.sources and getattr(module, name, None) is value:
+                return getattr, (module, name)
         return super().reducer_override(value)
