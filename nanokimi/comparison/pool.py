@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import marshal
 import multiprocessing
 import os
 import pickle
@@ -13,7 +14,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wai
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 
 import cloudpickle
 from tqdm import tqdm
@@ -110,6 +111,8 @@ class Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: object) -> object:
         if value is dataclasses.MISSING:  # a copy of it would pass for a field's default
             return getattr, (dataclasses, "MISSING")
+        if isinstance(value, CodeType):  # cloudpickle drops its file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, ModuleType) and value in loader.sources:
             return loader.load, (loader.sources[value].path,)
         if isinstance(value, type | FunctionType):
