@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from data import load_dataset, train_batch
     from model import Kimi, ModelConfig
     from nanokimi.api import compare, fit, load
     from nanokimi.scale.masters import MasterWeights
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "fit", "load", "compare", "Kimi", "ModelConfig", "Muon", "newton_schulz", "create_optimizer",
-    "split_parameters", "MasterWeights", "shard_muon",
+    "split_parameters", "MasterWeights", "shard_muon", "load_dataset", "train_batch",
 ]  # fmt: skip
 _MODULES = {
     **dict.fromkeys(["fit", "load", "compare"], "api"),
@@ -30,5 +31,7 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'nanokimi' has no attribute {name!r}")
     loader = import_module("nanokimi.loader")
+    if name in ("load_dataset", "train_batch"):
+        return getattr(loader.top_level("data"), name)
     [file] = [file for file, names in loader.EXPORTS.items() if name in names]
     return getattr(loader.top_level(file), name)

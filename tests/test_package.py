@@ -60,6 +60,8 @@ for name in ("k2", "models/mine.py"):
     assert type(trained.model) is nanokimi.Kimi
     assert trained.generate("1", 3) and trained.evaluate({str(text)!r})
 assert callable(nanokimi.compare)
+tokens = nanokimi.load_dataset({str(text)!r}).train
+assert nanokimi.train_batch(tokens, block_size=8, rows=3, seed=0, step=1).shape == (3, 9)
 assert sys.modules["data"].theirs and not {{"model", "train", "config"}} & set(sys.modules)
 """
     run(sys.executable, "-c", program)
