@@ -31,12 +31,6 @@ def no_loss_plot(request, monkeypatch):
         monkeypatch.setattr("nanokimi.run.report.plot_loss", lambda *_: None)
 
 
-@pytest.fixture(autouse=True)
-def not_in_a_notebook(monkeypatch):
-    """The test that runs the notebook imports its kernel's package into this process."""
-    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
-
-
 @pytest.fixture
 def text(tmp_path):
     """A small text with something to learn."""

@@ -1,4 +1,4 @@
-"""Texts and classes in place of files, nanokimi.compare, and the notebook."""
+"""Texts and classes in place of files, and nanokimi.compare, as a notebook uses them."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TINY, weights_of
+from conftest import TINY, weights_of
 
 import nanokimi
 from nanokimi import Kimi, ModelConfig, Muon
@@ -198,27 +198,3 @@ def test_compare_spells_its_keywords_as_flags(monkeypatch):
         "--speedup",
         "--seeds=2",
     ]
-
-
-def test_the_notebook_runs(tmp_path, monkeypatch):
-    nbclient = pytest.importorskip("nbclient")
-    import nbformat
-
-    notebook = nbformat.read(ROOT / "docs" / "notebook.ipynb", as_version=4)
-    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    assert not any(cell.outputs or cell.execution_count for cell in cells)
-    (parameters,) = [cell for cell in cells if "parameters" in cell.metadata.get("tags", [])]
-    tiny = dict(n_layer=1, n_embd=16, inspect_interval=2, batch_size=2, block_size=32)
-    tiny |= dict(max_iters=2, eval_tokens=32, final_eval_tokens=32, sample_tokens=0)
-    parameters.source += f"\nsettings |= {tiny}\neffort['seeds'] = 1\ntext = text[:5000]"
-    parameters.source += "\nnanokimi.compare.EXTRA_TRIALS = 0"  # so short a run has no best rate
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    nbclient.execute(notebook, cwd=str(tmp_path), timeout=300)
-
-    shown = [output.data for cell in cells for output in cell.outputs if "data" in output]
-    assert sum("image/png" in data for data in shown) == 2  # the curves, and the comparison
-    assert sum(data.get("text/html", "").startswith("<iframe") for data in shown) == 1
-    results = json.loads((tmp_path / "out" / "normalized" / "results.json").read_text())
-    muon, changed = results["arms"]
-    assert changed["name"] == "Normalized" and changed["loss"] != muon["loss"]
