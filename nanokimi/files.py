@@ -72,9 +72,9 @@ def flush(path: Path) -> None:
 
 
 @contextmanager
-def locked(path: Path, refusal: str, reentrant: bool = False) -> Iterator[None]:
+def locked(path: Path, refusal: str) -> Iterator[None]:
     """Be the only writer, or refuse at once."""
-    lock = FileLock(path, timeout=0, is_singleton=reentrant)
+    lock = FileLock(path, timeout=0)
     try:
         lock.acquire()
     except Timeout:

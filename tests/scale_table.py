@@ -1,4 +1,4 @@
-"""Measure the memory table of docs/results.md on CPU ranks (Linux): python tests/scale_table.py"""
+"""The memory table of docs/results.md, on Linux: PYTHONPATH=. python tests/scale_table.py"""
 
 import ctypes
 import os

@@ -16,7 +16,7 @@ from data import baseline, kneser_ney, load_dataset
 from data.overlap import copied_share
 from nanokimi.errors import UserError
 from nanokimi.plugins import models
-from nanokimi.run import causality, curves, diagnosis, sampling
+from nanokimi.run import causality, curves, sampling
 from nanokimi.settings import checks
 from train import train
 
@@ -200,11 +200,6 @@ def test_a_closing_sample_that_is_copied_is_named(seed, is_named, tiny, text, mo
     monkeypatch.setattr("sample.sample", lambda _: [words(50, seed)])
     train(tiny(quiet=False, sample_tokens=9, max_iters=1))
     assert ("copied from the training text" in capsys.readouterr().err) == is_named
-
-
-def test_a_loss_that_rises_on_both_texts_is_not_called_overfitting():
-    lines = [dict(step=1, loss=2.0, val_loss=2.0), dict(step=2, loss=2.5, val_loss=2.5)]
-    assert not diagnosis.has_overfit(lines)
 
 
 # ---- Token healing ----

@@ -15,7 +15,6 @@ PLUMBING = {
     "outputs",
     "packing",
     "plots",
-    "publish",
 }
 LAYERS = [  # from the top; those in one set do not import each other
     {"__init__", "__main__"},

@@ -130,7 +130,9 @@ class Arm:
 
     @property
     def has_overfit(self) -> bool:
-        return any(stats.has_overfit(trial.result["curve"]) for trial in self.finals)
+        cfg = self.cfg
+        repeats_text = cfg.max_iters * cfg.tokens_per_step > len(dataset_of(cfg).train)
+        return repeats_text and any(stats.has_overfit(t.result["curve"]) for t in self.finals)
 
     @property
     def spectrum(self) -> list[list[float]]:

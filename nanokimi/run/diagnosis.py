@@ -10,8 +10,6 @@ from nanokimi.run.metrics import Metrics
 if TYPE_CHECKING:
     from data import Dataset
 
-OVERFIT_RISE = 1.03  # of the validation loss, over its lowest
-TRAINING_LEAD = 0.9  # the training loss, as a fraction of that lowest
 OVERFIT_GAP = 1.5  # of the validation loss, over the training loss
 FAR_ABOVE_BASELINE = 1.25
 LONGEST_SEARCHED = 200_000_000  # tokens of a training split, so that a start stays quick
@@ -45,17 +43,6 @@ def check_sample(data: "Dataset", text: str) -> None:
 
 
 # ---- Overfitting ----
-
-
-def has_overfit(lines: list[Metrics]) -> bool:
-    """Whether, by a run's metrics, its last step is clearly worse than an earlier one."""
-    evaluations = [line for line in lines if line.get("val_loss") and line.get("loss")]
-    if not evaluations:
-        return False
-    last = evaluations[-1]
-    lowest = min(line["val_loss"] for line in evaluations)
-    # The last evaluation may cover more text than the others, so a rise alone proves nothing.
-    return last["val_loss"] > OVERFIT_RISE * lowest and last["loss"] < TRAINING_LEAD * lowest
 
 
 def check_overfit(last: Metrics, best_step: int) -> None:
