@@ -26,7 +26,7 @@ from nanokimi.notes import note
 from nanokimi.plugins import models
 from nanokimi.run.changes import load_run
 from nanokimi.run.diagnosis import check_sample
-from nanokimi.run.sampling import cache_works, has_own_generate, heal, interact, read_prompt
+from nanokimi.sampling import cache_works, has_own_generate, heal, interact, read_prompt
 from nanokimi.settings.checks import check_ranges
 
 N_SHOWN = 10  # short documents, after training

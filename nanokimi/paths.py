@@ -17,13 +17,14 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor, nn
 
+from nanokimi import sampling
 from nanokimi.backend import MAX_FUSED_SIDE, why_no_kernel
 from nanokimi.device import relative_error, synchronize
 from nanokimi.loader import top_level
 from nanokimi.notes import muted
 from nanokimi.plugins import models
 from nanokimi.plugins.models import seeded
-from nanokimi.run import checkpoint, sampling
+from nanokimi.run import checkpoint
 from nanokimi.run.watch import unwatched
 from nanokimi.scale import Machine, World, graphs, sparse
 from nanokimi.settings import Config

@@ -14,9 +14,10 @@ from conftest import ROOT, TINY, configured, edited_model, weights_of
 import nanokimi
 from data import baseline, kneser_ney, load_dataset
 from data.overlap import copied_share
+from nanokimi import sampling
 from nanokimi.errors import UserError
 from nanokimi.plugins import models
-from nanokimi.run import causality, curves, sampling
+from nanokimi.run import causality, curves
 from nanokimi.settings import checks
 from train import train
 

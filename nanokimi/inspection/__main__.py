@@ -10,7 +10,7 @@ from typing import Literal
 
 from nanokimi import api, settings
 from nanokimi.errors import UserError, plain_errors
-from nanokimi.run.sampling import read_prompt
+from nanokimi.sampling import read_prompt
 
 
 @dataclass
