@@ -334,11 +334,15 @@ class Kimi(nn.Module):
         top_k: int = 0,
         top_p: float = 1.0,
         use_cache: bool = True,
+        steer: Callable[[Tensor, list[int]], Tensor] | None = None,
     ) -> Iterator[int]:
-        """Yield the tokens that follow a prompt. Call eval() first."""
+        """Yield the tokens that follow a prompt. Call eval() first.
+
+        `steer` gets each token's logits and the tokens drawn so far, and returns other logits.
+        """
         pick = partial(pick_token, temperature=temperature, top_k=top_k, top_p=top_p)
         block_size = self.config.block_size
-        return generate_tokens(self, prompt, max_new_tokens, pick, block_size, use_cache)
+        return generate_tokens(self, prompt, max_new_tokens, pick, block_size, use_cache, steer)
 
 
 Model = Kimi  # with ModelConfig, all that --model asks of a file: a copy of this one works
@@ -354,12 +358,14 @@ def generate_tokens(
     pick: Callable[[Tensor], int],
     block_size: int,
     use_cache: bool,
+    steer: Callable[[Tensor, list[int]], Tensor] | None = None,
 ) -> Iterator[int]:
     """For any model. To use a cache, it must take one as Kimi does."""
     if not isinstance(prompt, list) or not prompt:
         raise ValueError("the prompt must be a list of at least one token id")
     device = next(model.parameters()).device
     context = prompt[-block_size:]
+    drawn: list[int] = []
     cache: list[list[Tensor]] = []
     for _ in range(max_new_tokens):
         # Cached latents remember the tokens before them, so a window cannot slide over
@@ -373,8 +379,11 @@ def generate_tokens(
             idx = torch.tensor([context], device=device)
             cache = [[] for _ in model.blocks] if use_cache else []  # type: ignore[union-attr]
         logits, _ = model(idx, cache=cache) if cache else model(idx)
-        context.append(pick(logits[0, -1].float()))
-        yield context[-1]
+        logits = logits[0, -1].float()
+        token = pick(steer(logits, drawn) if steer else logits)
+        context.append(token)
+        drawn.append(token)
+        yield token
 
 
 def pick_token(logits: Tensor, temperature: float, top_k: int, top_p: float) -> int:

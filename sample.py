@@ -22,6 +22,7 @@ from data import Dataset, Tokenizer
 from nanokimi import settings
 from nanokimi.device import pick_device
 from nanokimi.errors import UserError, plain_errors
+from nanokimi.next_token import Steering
 from nanokimi.notes import note
 from nanokimi.plugins import models
 from nanokimi.run.changes import load_run
@@ -29,6 +30,7 @@ from nanokimi.run.diagnosis import check_sample
 from nanokimi.sampling import cache_works, has_own_generate, heal, interact, read_prompt
 from nanokimi.settings.checks import check_ranges
 
+REPETITION_PENALTY = 1.3
 N_SHOWN = 10  # short documents, after training
 
 
@@ -42,6 +44,7 @@ class SampleSettings:
     temperature: float = 0.8  # below 1 is more predictable; 0 always takes the likeliest token
     top_k: int = 0  # draw from this many likeliest tokens (0: all)
     top_p: float = 1.0  # draw from the likeliest tokens that make up this probability
+    repetition_penalty: float | None = None  # against loops (1: off; None: 1.3, 1 at temperature 0)
     seed: int = 1337  # of the draws
     device: str = "auto"  # or "cpu", "mps", "cuda", "cuda:1"
     model: str = ""  # the model's FILE.py ("": the one that the run names)
@@ -76,21 +79,31 @@ def continuation(
         prompt, rest_of_word = heal(model, prompt, start, spellings, picker(cfg))
     n_tokens = cfg.max_new_tokens - 1 if rest_of_word else cfg.max_new_tokens
 
-    pieces = (spellings[token] for token in new_tokens(model, prompt, n_tokens, cfg))
+    steer = Steering(spellings, penalty(cfg), rest_of_word)
+    pieces = (spellings[token] for token in new_tokens(model, prompt, n_tokens, cfg, steer))
     pieces_of_text = chain([rest_of_word], takewhile(bool, pieces))  # end-of-text has no bytes
-    return codecs.iterdecode(pieces_of_text, "utf-8", "replace")  # a character may span two tokens
+    # A character may span tokens. One that max_new_tokens cuts short is left out.
+    return codecs.iterdecode(pieces_of_text, "utf-8", "ignore")
+
+
+def penalty(cfg: SampleSettings) -> float:
+    if cfg.repetition_penalty is not None:
+        return cfg.repetition_penalty
+    return REPETITION_PENALTY if cfg.temperature else 1
 
 
 def picker(cfg: SampleSettings) -> Callable[[Tensor], int]:
     return partial(k2.pick_token, temperature=cfg.temperature, top_k=cfg.top_k, top_p=cfg.top_p)
 
 
-def new_tokens(model: nn.Module, prompt: list[int], n: int, cfg: SampleSettings) -> Iterator[int]:
+def new_tokens(
+    model: nn.Module, prompt: list[int], n: int, cfg: SampleSettings, steer: Steering
+) -> Iterator[int]:
     use_cache = cfg.use_cache and cache_works(model)
     if has_own_generate(model):  # as Kimi has
-        return model.generate(prompt, n, cfg.temperature, cfg.top_k, cfg.top_p, use_cache)
+        return model.generate(prompt, n, cfg.temperature, cfg.top_k, cfg.top_p, use_cache, steer)
     block_size = models.config_values(model)["block_size"]
-    return k2.generate_tokens(model, prompt, n, picker(cfg), block_size, use_cache)
+    return k2.generate_tokens(model, prompt, n, picker(cfg), block_size, use_cache, steer)
 
 
 def newline(tokenizer: Tokenizer) -> list[int]:
@@ -155,7 +168,7 @@ def closing_sample(run: Path, model: str, device: str, n_tokens: int, data: Data
         n_new = sum(document in unseen for document in documents)
         print(f"\n{n_new} of these {len(documents)} are not in the training text")
     else:
-        [passage] = sample(replace(cfg, temperature=0.7, top_k=20))
+        [passage] = sample(cfg)
         check_sample(data, passage)
 
 
@@ -168,9 +181,11 @@ def finished_documents(cfg: SampleSettings) -> list[str]:
         return []
     model.to(pick_device(cfg.device))
     torch.manual_seed(cfg.seed)
+    steer = Steering(tokenizer.tokens, penalty(cfg))
     documents = []
     for _ in range(N_SHOWN):
-        tokens = list(takewhile(eot.__ne__, new_tokens(model, [eot], cfg.max_new_tokens, cfg)))
+        drawn = new_tokens(model, [eot], cfg.max_new_tokens, cfg, steer)
+        tokens = list(takewhile(eot.__ne__, drawn))
         document = tokenizer.decode(tokens).strip()
         if document and len(tokens) < cfg.max_new_tokens:
             documents.append(document)

@@ -64,6 +64,7 @@ class TrainedModel:
         temperature: float = 0.8,
         top_k: int = 0,
         top_p: float = 1.0,
+        repetition_penalty: float | None = None,
         seed: int | None = None,
         use_cache: bool = True,
     ) -> str:
@@ -75,6 +76,7 @@ class TrainedModel:
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
+            repetition_penalty=repetition_penalty,
             use_cache=use_cache,
             seed=seed or 0,
         )

@@ -56,7 +56,7 @@ def read_prompt(prompt: str) -> str:
 def has_own_generate(model: nn.Module) -> bool:
     """One like Kimi's. nanoGPT's method of that name takes and gives other things."""
     generate = getattr(model, "generate", None)
-    return callable(generate) and "use_cache" in inspect.signature(generate).parameters
+    return callable(generate) and "steer" in inspect.signature(generate).parameters
 
 
 def takes_cache(model: nn.Module) -> bool:

@@ -21,7 +21,7 @@ LAYERS = [  # from the top; those in one set do not import each other
     {"check", "evaluate", "plot", "model", "optimizer"},
     {"api", "paths"},
     {"comparison", "export", "inspection"},
-    {"sampling", "start"},
+    {"next_token", "sampling", "start"},
     {"minutes"},
     {"small_text"},
     {"run"},

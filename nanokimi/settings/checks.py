@@ -46,7 +46,7 @@ AT_MOST = {
     "max_new_tokens": 10**9,
     "max_iters": 10**12,
 }
-SAMPLING = {"num_samples", "top_p", "max_new_tokens", "temperature", "top_k"}
+SAMPLING = {"num_samples", "top_p", "max_new_tokens", "temperature", "top_k", "repetition_penalty"}
 SHRINK = (
     "lower batch_size (and raise gradient_accumulation_steps, which keeps the result), "
     "or block_size, n_embd, n_layer or n_experts; activation_checkpointing and zero_stage "
@@ -76,6 +76,8 @@ def broken_rule(name: str, value: float) -> str | None:
         return "above 0"
     if name in ZERO_OR_MORE and not value >= 0:
         return "0 or more"
+    if name == "repetition_penalty" and not 1 <= value <= 100:
+        return "from 1, which is off, to 100"
     if name in BELOW_ONE and not value < 1:
         return "below 1"
     if name in AT_MOST and not value <= AT_MOST[name]:
