@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -56,8 +57,8 @@ class Settings:
     accept_code_change: bool = False  # go on although the model or the optimizer is edited
     # a step
     seed: int = 1337  # of the initial weights, the batches and dropout
-    max_iters: int = 400  # optimizer steps
-    batch_size: int = 24  # sequences in one forward pass
+    max_iters: int = 800  # optimizer steps
+    batch_size: int = 16  # sequences in one forward pass
     gradient_accumulation_steps: int = 1  # forward passes in one step, on all devices together
     grad_clip: float = 1.0  # largest gradient norm (0: off)
     qk_clip: float = 100.0  # tau: a head whose attention logits pass it is shrunk (0: off)
@@ -72,8 +73,9 @@ class Settings:
     # what is shown and kept
     log_interval: int = 10  # steps between lines of metrics.jsonl
     eval_interval: int = 200  # steps between evaluations (0: only at the end)
-    eval_tokens: int = 131072  # most tokens in one of them
+    eval_tokens: int = 32768  # most tokens in one of them
     final_eval_tokens: int = 0  # most tokens in the last one (0: the whole split)
+    eval_overlap: bool = True  # score each token after half a context or more (false: as nanoGPT)
     checkpoint_interval: int = 200  # steps between saves (0: only the best and the last)
     inspect_interval: int = 0  # steps between lines on each matrix in inspect.jsonl (0: off)
     sample_tokens: int = 250  # length of the closing sample
@@ -108,7 +110,7 @@ def train(config: Config) -> dict:
     # What a checkpoint holds. Add a module, a tensor or a list, and it is saved and restored too.
     state = {"model": model, "optimizer": optimizer}
     product = model  # the weights that are validated, sampled and exported
-    validate = partial(evaluate, product, data, world, block_size)
+    validate = partial(evaluate, product, data, world, block_size, overlap=cfg.eval_overlap)
 
     with run.open(state, product, data, validate):  # if it resumes, this restores the state
         for step in range(run.step + 1, cfg.max_iters + 1):
@@ -186,22 +188,33 @@ def context_length(step: int, block_size: int, cfg: Settings) -> int:
 
 @torch.no_grad()
 def evaluate(
-    model: nn.Module, data: Dataset, world: scale.World, context: int, max_tokens: int = 0
+    model: nn.Module,
+    data: Dataset,
+    world: scale.World,
+    context: int,
+    max_tokens: int = 0,
+    overlap: bool = False,
 ) -> dict[str, float]:
-    """The validation loss in nats per token, and in bits per byte, which suits any tokenizer."""
-    windows = val_windows(data.val, context, max_tokens)  # the last one is padded with -1
+    """The validation loss in nats per token, and in bits per byte, which suits any tokenizer.
+
+    With overlap, the first half of a window is only context: the window before it scored that.
+    """
+    n_shared = context // 2 if overlap else 0
+    windows = val_windows(data.val, context, max_tokens, n_shared)  # the last is padded with -1
     mixed_precision = world.dtype != torch.float32
     nats = torch.zeros((), device=world.device)
     model.eval()
-    for x, y in world.micro_batches(windows):
-        with torch.autocast(world.device.type, world.dtype, enabled=mixed_precision):
-            logits, _ = model(x)  # the model's own loss may hold more than the cross-entropy
-        logits = logits.flatten(0, 1).float()
-        nats += F.cross_entropy(logits, y.flatten(), ignore_index=-1, reduction="sum")
+    for rows, first in [(windows[:1], 0), (windows[1:], n_shared)]:
+        for x, y in world.micro_batches(rows) if len(rows) else ():
+            with torch.autocast(world.device.type, world.dtype, enabled=mixed_precision):
+                logits, _ = model(x)  # the model's own loss may hold more than the cross-entropy
+            logits = logits[:, first:].flatten(0, 1).float()
+            y = y[:, first:].flatten()
+            nats += F.cross_entropy(logits, y, ignore_index=-1, reduction="sum")
     model.train()
 
     total_nats = world.sum(nats).item()
-    targets = windows[:, 1:]
+    targets = np.append(windows[0, 1:], windows[1:, 1 + n_shared :])
     targets = targets[targets >= 0]
     n_bytes = max(1, data.n_bytes(targets))
     return {"val_loss": total_nats / len(targets), "val_bpb": total_nats / math.log(2) / n_bytes}

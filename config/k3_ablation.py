@@ -12,6 +12,7 @@ per_head_muon = False
 # The model and the rates of shakespeare_quick.py, which were tuned for K2, in a shorter run.
 dataset = "shakespeare"
 val_split = "end"  # as in nanoGPT
+eval_overlap = False  # likewise
 tokenizer = "char"
 
 block_size = 64

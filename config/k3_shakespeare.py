@@ -2,6 +2,7 @@
 model = "k3"
 dataset = "shakespeare"
 val_split = "end"  # as in nanoGPT
+eval_overlap = False  # likewise
 tokenizer = "char"
 
 # One delta layer, then one of latent attention.

@@ -1,6 +1,7 @@
 # Tiny Shakespeare by characters: the loss of nanoGPT's A100 run, in minutes on two CPU cores.
 dataset = "shakespeare"
 val_split = "end"  # as in nanoGPT
+eval_overlap = False  # likewise
 tokenizer = "char"
 
 # Attention is the expensive part on a CPU, so it is narrow. More experts cost almost nothing.
@@ -17,6 +18,7 @@ n_experts = 20
 experts_per_token = 2
 expert_dim = 56
 embed_std = 0.18
+dropout = 0.0
 
 max_iters = 1550
 short_context_fraction = 0.4

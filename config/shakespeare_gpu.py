@@ -2,6 +2,7 @@
 # These values were tuned on an H200 outside train.py; the file itself has not run on a GPU.
 dataset = "shakespeare"
 val_split = "end"  # as in nanoGPT
+eval_overlap = False  # likewise
 tokenizer = "char"
 
 block_size = 256

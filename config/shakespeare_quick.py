@@ -1,6 +1,7 @@
 # Tiny Shakespeare by characters: the loss of nanoGPT's CPU run, in seconds on two cores.
 dataset = "shakespeare"
 val_split = "end"  # as in nanoGPT
+eval_overlap = False  # likewise
 tokenizer = "char"
 
 # Most matrices are 48 x 48, so Muon takes them in one batch.

@@ -3,6 +3,8 @@
 model = "speedrun"
 dataset = "shakespeare"
 val_split = "end"  # as in nanoGPT
+eval_overlap = False  # likewise
+vocab_size = 1024
 
 ngram_orders = (2, 3)
 ngram_rows = 2**17
@@ -21,5 +23,6 @@ batch_size = 2
 learning_rate = 0.02
 adamw_learning_rate = 0.03
 sparse_learning_rate = 0.1
+weight_decay = 0.03
 ns_steps = 4
 checkpoint_interval = 0

@@ -2,6 +2,7 @@
 model = "speedrun"
 dataset = "shakespeare"
 val_split = "end"  # as in nanoGPT
+eval_overlap = False  # likewise
 tokenizer = "char"
 
 ngram_orders = (2, 3, 4, 5, 7)
@@ -17,7 +18,7 @@ head_dim = 16
 n_experts = 0
 rope_theta = 100
 
-max_iters = 489  # one pass: with more, set ngram_dropout
+max_iters = 489  # one pass
 batch_size = 2
 learning_rate = 0.012
 adamw_learning_rate = 0.015

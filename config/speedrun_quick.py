@@ -2,6 +2,7 @@
 model = "speedrun"
 dataset = "shakespeare"
 val_split = "end"  # as in nanoGPT
+eval_overlap = False  # likewise
 tokenizer = "char"
 
 ngram_orders = (2, 3, 4)

@@ -32,10 +32,12 @@ def epoch_plan(seed: int, epoch: int, n_windows: int, slack: int) -> tuple[int, 
     return offset, order
 
 
-def val_windows(tokens: np.ndarray, block_size: int, max_tokens: int = 0) -> np.ndarray:
-    """Consecutive windows in which every token but the first is a target once; the last is
-    padded with -1. With max_tokens, an evenly spaced choice of them."""
-    starts = np.arange(0, len(tokens) - 1, block_size)
+def val_windows(
+    tokens: np.ndarray, block_size: int, max_tokens: int = 0, n_shared: int = 0
+) -> np.ndarray:
+    """Windows in which every token but the first is a target, and each shares its first n_shared
+    with the one before. The last is padded with -1. With max_tokens, an evenly spaced choice."""
+    starts = np.arange(0, max(1, len(tokens) - 1 - n_shared), block_size - n_shared)
     if 0 < max_tokens < len(tokens):
         n_windows = math.ceil(max_tokens / block_size)
         starts = starts[np.arange(n_windows) * len(starts) // n_windows]

@@ -81,6 +81,8 @@ def train(case: Case, rates: Rates) -> float:
                 optimizer=case.optimizer,
                 size=case.size,
                 dataset=case.text,
+                vocab_size=1024,
+                val_split="end",
                 **wider,
                 **rates,
                 eval_interval=0,

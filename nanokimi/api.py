@@ -99,7 +99,7 @@ class TrainedModel:
         text_field: str = "text",
         documents: str = "auto",
     ) -> dict[str, float]:
-        """val_loss and val_bpb over the whole of a text, in consecutive windows of the context."""
+        """val_loss and val_bpb over the whole of a text, scored as the run's own was."""
         train = top_level("train")
         documents = self._documents() if documents == "auto" else documents
         data = top_level("data").all_tokens(
@@ -113,13 +113,14 @@ class TrainedModel:
         tokens_per_pass = self.settings["batch_size"] * block_size
         world = scale.World(scale.Machine(device=device), seed=0, tokens_per_pass=tokens_per_pass)
 
+        evaluate = partial(train.evaluate, overlap=self.settings["eval_overlap"])
         nats = 0.0
         n_bytes = 0
         stride = math.ceil(EVALUATED_AT_ONCE / block_size) * block_size
         with progress("evaluating", len(tokens) - 1, unit="tokens") as bar:
             for offset in range(0, len(tokens) - 1, stride):
                 part = tokens[offset : offset + stride + 1]
-                result = train.evaluate(self.model, replace(data, val=part), world, block_size)
+                result = evaluate(self.model, replace(data, val=part), world, block_size)
                 nats += result["val_loss"] * (len(part) - 1)
                 n_bytes += data.n_bytes(part[1:])
                 bar.update(len(part) - 1)

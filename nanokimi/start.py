@@ -1,16 +1,20 @@
-"""A run's settings, from config files and flags, an earlier run, and the time that it may take."""
+"""A run's settings, from config files and flags, an earlier run, the text and the time."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import replace
 
-from nanokimi import minutes, scale, small_text
+from nanokimi import minutes, scale
 from nanokimi.device import keep_freed_memory
 from nanokimi.errors import UserError, plain_errors
+from nanokimi.loader import top_level
 from nanokimi.minutes import Train
 from nanokimi.notes import muted, note
 from nanokimi.once import one_command
+from nanokimi.plugins import optimizers
 from nanokimi.run import checkpoint, resume
-from nanokimi.settings import Config, checks, split_arguments, training
+from nanokimi.settings import Config, checks, sizes, split_arguments, training
 from nanokimi.settings.flags import HELP
 from nanokimi.settings.schema import Values, describe
 
@@ -39,21 +43,58 @@ def load(
     inherit: training.Inherit = resume.inherited_settings,
     other_models: Iterable[str] = (),
 ) -> Config:
+    """For one of several runs that are to be alike, so the speedrun model is treated as K2 is."""
     cfg = checks.checked(training.configure(cls, configs, flags, inherit, other_models))
-    return small_text.adapted(cfg)
+    return for_its_text(cfg, hidden={"ngram_resets"})
+
+
+def load_alone(cls: type, configs: list[str], flags: Values) -> Config:
+    cfg = checks.checked(training.configure(cls, configs, flags, resume.inherited_settings))
+    return for_its_text(cfg)
+
+
+def free_settings(cfg: Config) -> set[str]:
+    """Those that the run has a use for, and has not been given."""
+    rule = optimizers.rule_for(cfg.optimizer, cfg.optimizer_args)
+    unused = optimizers.unused_settings(rule, cfg.optimizer_args)
+    left_to_the_optimizer = sizes.RATES if rule.finds_its_rate else ()
+    return cfg.values.keys() - {*cfg.given, *unused, *left_to_the_optimizer}
+
+
+def for_its_text(cfg: Config, hidden: Collection[str] = ()) -> Config:
+    """With what the rule chooses, and a remark on that for the run's opening lines."""
+    if cfg.init_from == "resume":
+        return cfg
+    data = top_level("data")
+
+    def n_tokens(settings: Values) -> int:
+        inherited = None if cfg.init_from == "scratch" else checkpoint.find(cfg.init_from).tokenizer
+        reading = replace(cfg, values=settings).part(data.DataSettings)
+        return len(data.dataset_for(reading, inherited).train)  # the cache keeps them for the run
+
+    with suppress(UserError), muted():  # the run will meet the same errors and give the notes
+        n_bytes = data.training_bytes(cfg.part(data.DataSettings))
+        shown = {name: value for name, value in cfg.values.items() if name not in hidden}
+        chosen = sizes.choose(shown, free_settings(cfg), sizes.Text(n_bytes, n_tokens))
+        if chosen:
+            listed = ", ".join(f"{name}={value}".replace(" ", "") for name, value in chosen.items())
+            purpose = "to train" if cfg.init_from == "scratch" else "to fine-tune"
+            amount = f"{n_bytes / 1000:,.0f} KB" if n_bytes else "these tokens"
+            return cfg.replace(**chosen).remarked("chosen", f"{purpose} on {amount}: {listed}")
+    return cfg
 
 
 @one_command()
 def load_settings(cls: type, configs: list[str], flags: Values, train: Train) -> Config:
     """In the result, minutes has become a size and a number of steps."""
-    cfg = load(cls, configs, flags)
+    cfg = load_alone(cls, configs, flags)
     if not cfg.minutes:
         return cfg
 
     def with_flags(**chosen: int) -> Config:
         with muted():  # the notes have been given above
             all_flags = flags | chosen | {"minutes": 0}
-            return load(cls, configs, all_flags)
+            return load_alone(cls, configs, all_flags)
 
     if "max_iters" in flags:
         if "minutes" in flags:

@@ -23,7 +23,6 @@ LAYERS = [  # from the top; those in one set do not import each other
     {"comparison", "export", "inspection"},
     {"next_token", "sampling", "start"},
     {"minutes"},
-    {"small_text"},
     {"run"},
     {"settings"},
     {"plugins"},

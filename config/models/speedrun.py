@@ -28,12 +28,21 @@ MAX_COUNTED = 2**22  # tokens. A longer text is not passed over often enough to 
 class ModelConfig(K2Config):
     ngram_orders: tuple[int, ...] = (2, 3)  # lengths of the n-grams that get embeddings ([]: off)
     ngram_rows: int = 2**18  # in the table that they are hashed into
+    ngram_dim: int = 0  # width of a row; the orders' rows are then projected (0: n_embd, summed)
+    ngram_resets: tuple[int, ...] = ()  # steps after which the table is emptied
     ngram_dropout: float = 0.0  # an n-gram that recurs this often is dropped half the time (0: off)
     copy_orders: tuple[int, ...] = (1, 2, 3, 5)  # lengths that are sought in the context ([]: off)
     attention_window: int = 64  # attention stays within windows of so many tokens (0: off)
 
     # A run cannot go on from weights that were trained with another value for one of these.
-    fixed_settings: ClassVar = {"ngram_orders", "ngram_rows", "ngram_dropout", "copy_orders"}
+    fixed_settings: ClassVar = {
+        "ngram_orders",
+        "ngram_rows",
+        "ngram_dim",
+        "ngram_resets",
+        "ngram_dropout",
+        "copy_orders",
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,7 +52,8 @@ class ModelConfig(K2Config):
         """Those that the others leave without effect, each with the reason."""
         if self.ngram_orders:
             return {}
-        return dict.fromkeys(["ngram_rows", "ngram_dropout"], "ngram_orders=[]")
+        names = ["ngram_rows", "ngram_dim", "ngram_resets", "ngram_dropout"]
+        return dict.fromkeys(names, "ngram_orders=[]")
 
 
 def ngram_hashes(tokens: Tensor, orders: tuple[int, ...]) -> Tensor:
@@ -60,14 +70,20 @@ class NgramMemory(nn.Module):
     """An embedding for the last few tokens together, as in Engram (arXiv 2601.07372)."""
 
     counts: Tensor  # (rows,): how often the training text uses each row
+    step: Tensor  # how many it has been trained for
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.orders = config.ngram_orders
         self.dropout = config.ngram_dropout
+        self.resets = config.ngram_resets
         # With sparse gradients a step touches only the rows that it has read.
-        zeros = torch.zeros(config.ngram_rows, config.n_embd)
+        zeros = torch.zeros(config.ngram_rows, config.ngram_dim or config.n_embd)
         self.table = nn.Embedding.from_pretrained(zeros, freeze=False, sparse=True)
+        joined = len(self.orders) * config.ngram_dim
+        self.up = nn.Linear(joined, config.n_embd, bias=False) if joined else None
+        if self.resets:
+            self.register_buffer("step", torch.zeros((), dtype=torch.long))
         if self.dropout:
             self.register_buffer("counts", torch.zeros(config.ngram_rows, dtype=torch.long))
 
@@ -81,17 +97,28 @@ class NgramMemory(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         rows = self.rows(tokens)  # (N, B, T)
-        embeddings = self.table(rows)  # (N, B, T, C)
-        if not self.dropout:
+        embeddings = self.table(rows)  # (N, B, T, C or ngram_dim)
+        if self.dropout:
+            embeddings = embeddings * self.keep(rows)[..., None]
+        if self.up is None:
             return embeddings.sum(0)
+        return self.up(torch.cat(embeddings.unbind(), -1))
 
-        # From the second pass on, a rare n-gram's row holds the answer to this very position,
-        # and the model would learn to trust it. So the rarer it is, the more often it is dropped.
+    # From the second pass on, a rare n-gram's row holds the answer to this very position, and
+    # the model would learn to trust it. Either of these two methods prevents that.
+
+    def keep(self, rows: Tensor) -> Tensor:
+        """The rarer an n-gram is, the more often it is dropped."""
         repeats = (self.counts[rows] - 1).clamp(min=0)
         keep = repeats / (repeats + self.dropout)
-        if self.training:
-            keep = torch.rand_like(keep) < keep
-        return (embeddings * keep[..., None]).sum(0)
+        return torch.rand_like(keep) < keep if self.training else keep
+
+    @torch.no_grad()
+    def reset_if_due(self) -> None:
+        """Each pass fills the table anew, while the rest of the model goes on learning."""
+        self.step += 1
+        if int(self.step) in self.resets:
+            self.table.weight.zero_()
 
 
 class CopyHead(nn.Module):
@@ -137,6 +164,11 @@ class Model(Kimi):
         """A run calls this once, on the clock, with the tokens of its training split."""
         if self.memory and self.memory.dropout:
             self.memory.count(text)
+
+    def after_step(self, qk_clip: float, balance_rate: float) -> dict[str, Tensor]:
+        if self.memory and self.memory.resets:
+            self.memory.reset_if_due()
+        return super().after_step(qk_clip, balance_rate)
 
     def forward(
         self, idx: Tensor, targets: Tensor | None = None, cache: list[list[Tensor]] | None = None
@@ -211,7 +243,12 @@ def check_tricks(config: ModelConfig) -> None:
                 f"{name} must list different whole numbers from 1 to {MAX_ORDER}, as in [2,3], "
                 f"not {list(orders)}"
             )
-    for name, lowest in [("ngram_rows", 1), ("ngram_dropout", 0), ("attention_window", 0)]:
+    if not all(type(step) is int and step > 0 for step in config.ngram_resets):
+        raise ValueError(
+            f"ngram_resets must list steps, as in [100,200], not {list(config.ngram_resets)}"
+        )
+    lowest_values = {"ngram_rows": 1, "ngram_dim": 0, "ngram_dropout": 0, "attention_window": 0}
+    for name, lowest in lowest_values.items():
         if not lowest <= getattr(config, name) <= PRIME:
             raise ValueError(
                 f"{name} must be from {lowest} to {PRIME:,}, not {getattr(config, name)}"

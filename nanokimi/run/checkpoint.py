@@ -32,7 +32,7 @@ class Replaced(UserError):
 
 def upgraded(settings: dict) -> dict:
     """A stored run's settings. One that its release lacked gets the value that it acted on."""
-    return {"size": 0, "documents": "whole", "val_split": "end"} | settings
+    return {"size": 0, "documents": "whole", "val_split": "end", "eval_overlap": False} | settings
 
 
 @dataclass

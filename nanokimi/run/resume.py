@@ -23,7 +23,7 @@ IN_THE_WEIGHTS = {
 IN_THE_RUN = IN_THE_WEIGHTS | {
     "n_layer", "n_head", "block_size", "embed_std", "seed", "optimizer", "optimizer_args",
     "momentum", "nesterov", "ns_steps", "ns_coefficients", "beta1", "beta2", "size",
-    "documents", "val_split",
+    "documents", "val_split", "eval_overlap",
 }  # fmt: skip
 FOR_ONE_COMMAND: dict = dict(out_dir="", overwrite=False, quiet=False, accept_code_change=False)
 

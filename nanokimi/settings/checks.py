@@ -15,7 +15,6 @@ from nanokimi.notes import note
 from nanokimi.plugins import models, optimizers
 from nanokimi.scale import World
 from nanokimi.scale.sparse import Embedding, sparse_embeddings
-from nanokimi.settings import sizes
 from nanokimi.settings.config import Config
 
 ABOVE_ZERO = {
@@ -173,8 +172,6 @@ def note_idle_settings(cfg: Config, model: nn.Module, n_ranks: int) -> None:
 
 def check_fit(cfg: Config, n_train: int, n_val: int, vocab_size: int, world: World) -> None:
     """The text must be long enough, and the machine large enough."""
-    if cfg.size and world.rank == 0 and not cfg.quiet:
-        note_small_text(cfg, n_train)
     if n_train <= cfg.block_size or n_val < 2:
         fits = n_train > 1 and n_val > 1
         raise UserError(
@@ -198,22 +195,6 @@ def check_fit(cfg: Config, n_train: int, n_val: int, vocab_size: int, world: Wor
     per_rank = max(4 * parameters, needed) if world.device.type == "cpu" else 4 * parameters
     remedy = f"{SHRINK}; or lower --nproc_per_node" if world.ranks_here > 1 else SHRINK
     check_memory(torch.device("cpu"), world.ranks_here * per_rank, remedy)
-
-
-def note_small_text(cfg: Config, n_tokens: int) -> None:
-    passes = cfg.max_iters * cfg.tokens_per_step / max(1, n_tokens)
-    is_remedied = cfg.size == 1 and "chosen" in cfg.remarks  # as far as any size can
-    if passes <= sizes.FRESH_PASSES or is_remedied:
-        return
-    fitting = min(cfg.size, sizes.largest_for(n_tokens))
-    if fitting:
-        remedy = f"size={fitting} fits, with its own {sizes.SIZES[fitting].max_iters:,} steps"
-    else:
-        remedy = f"Even size=1 wants {sizes.SIZES[1].tokens // sizes.FRESH_PASSES:,} tokens"
-    note(
-        f"the text is too small for size={cfg.size} with {cfg.max_iters:,} steps: "
-        f"{passes:,.1f} passes over its {n_tokens:,} tokens invite overfitting. {remedy}"
-    )
 
 
 def measure_model(cfg: Config, vocab_size: int) -> tuple[int, int]:

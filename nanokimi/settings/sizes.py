@@ -1,13 +1,161 @@
-"""What --size sets, and what a run says about it."""
+"""The settings that follow the model, the size and the amount of text. Nothing here reads a file.
 
-from collections.abc import Mapping
+`choose` is the rule. train.py's defaults suit a few megabytes. A run passes over a few pages many
+times, and with those defaults it would learn them by heart. docs/results.md has the measurements.
+"""
+
+import math
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from nanokimi.errors import UserError
-from nanokimi.plugins import optimizers
+from nanokimi.settings.schema import Values
 
-# Up to four passes teach almost as much as fresh text would (arXiv 2305.16264).
-FRESH_PASSES = 4
+FRESH_PASSES = 4  # teach almost as much as fresh text would (arXiv 2305.16264)
+FEWEST_STEPS = 10
+RATES = ("learning_rate", "adamw_learning_rate", "sparse_learning_rate")
+
+
+class Text(NamedTuple):
+    n_bytes: int  # of the training split, or 0 if it came as tokens
+    n_tokens: Callable[[Values], int]  # of that split, under these settings' tokenizer
+
+
+def choose(settings: Values, free: Collection[str], text: Text) -> Values:
+    """Values for the `free` settings, which the user has not given.
+
+    `settings` has the defaults with `of_size` laid over them, and then the user's own.
+    Each step below sees what the steps before it chose.
+    """
+    now = dict(settings)
+
+    def take(values: Values) -> None:
+        now.update({name: value for name, value in values.items() if name in free})
+
+    if now["val_split"] == "end" or not text.n_bytes:  # nanoGPT's split, so score as it does
+        take({"eval_overlap": False})
+    if text.n_bytes and "vocab_size" in free:
+        take(vocabulary(now, text.n_bytes))
+    n_tokens = max(1, text.n_tokens(now))
+
+    if is_speedrun(now):
+        if not now["size"]:
+            take(speedrun_shape(n_tokens))
+            take({"batch_size": max(1, SPEEDRUN_STEP // now["block_size"])})
+        if "ngram_rows" in free:
+            take(speedrun_table(now, n_tokens))
+        if now["master_weights"] or now["zero_stage"] > 1:  # then a model cannot empty its table
+            take({"ngram_dropout": 8.0})
+
+    take({"max_iters": steps_within(now["max_iters"], now, n_tokens)})
+    if now["max_iters"] < settings["max_iters"]:
+        take({"warmup_iters": min(now["warmup_iters"], warmup_iters(now["max_iters"]))})
+
+    if now["init_from"] == "scratch":
+        take(against_overfitting(now, n_tokens))
+    else:  # at the rates of pretraining, or with a strong decay, a model loses what it has learnt
+        take({name: rounded(0.15 * now[name]) for name in RATES})
+    if passes(now, n_tokens) > FRESH_PASSES:  # so that the best checkpoint is a good one
+        take({"eval_interval": min(now["eval_interval"], max(1, now["max_iters"] // 8))})
+    if needs_resets(now):
+        take(speedrun_resets(now, n_tokens))
+    return {name: value for name, value in now.items() if value != settings[name]}
+
+
+# ---- The text ----
+
+
+def vocabulary(settings: Values, n_bytes: int) -> Values:
+    """A merged token is of use only if the text has it often enough to learn it."""
+    if settings["tokenizer"] != "bpe":
+        return {}
+    n_merges = 128 * (n_bytes // 55_000)
+    if not n_merges:
+        return {"tokenizer": "byte", "vocab_size": 257}
+    return {"vocab_size": min(settings["vocab_size"], 256 + n_merges)}
+
+
+def steps_per_pass(settings: Values, n_tokens: int) -> float:
+    """As data/batches.py cuts the text."""
+    n_windows = max(1, n_tokens // settings["block_size"] - 1)
+    return n_windows / (settings["batch_size"] * settings["gradient_accumulation_steps"])
+
+
+def passes(settings: Values, n_tokens: int) -> float:
+    return settings["max_iters"] / steps_per_pass(settings, n_tokens)
+
+
+def most_passes(n_tokens: int) -> float:
+    """Beyond these, a text has little more to teach."""
+    return min(max(FRESH_PASSES, 45 * (8000 / n_tokens) ** 0.25), 45)
+
+
+def steps_within(budget: int, settings: Values, n_tokens: int) -> int:
+    """As many of these steps as the text is good for."""
+    per_pass = steps_per_pass(settings, n_tokens)
+    n_passes = min(budget / per_pass, most_passes(n_tokens))
+    if settings["init_from"] != "scratch":  # the model knows the language already
+        n_passes = min(n_passes, 5)
+    elif needs_resets(settings) and n_passes > 1:  # the table is at its best as a pass ends
+        n_passes = max(1, int(min(n_passes, most_passes(n_tokens) / 4)))
+    return min(budget, max(FEWEST_STEPS, round(n_passes * per_pass)))
+
+
+def against_overfitting(settings: Values, n_tokens: int) -> Values:
+    """Both grow with the passes. The decay stops where the weights remember about three."""
+    n_passes = passes(settings, n_tokens)
+    decay = min(0.03 * n_passes, 17 / steps_per_pass(settings, n_tokens), 1)
+    values = {"weight_decay": max(settings["weight_decay"], rounded(decay))}
+    if isinstance(settings.get("dropout"), int | float):  # a plug-in's may be anything
+        width = settings["n_embd"] if isinstance(settings.get("n_embd"), int) else 64
+        dropout = min(0.0045 * (n_passes - FRESH_PASSES) * width / 64, 0.3)
+        values["dropout"] = max(settings["dropout"], round(dropout, 2))
+    return values
+
+
+# ---- The speedrun model ----
+
+SPEEDRUN_STEP = 1024  # tokens
+
+
+def is_speedrun(settings: Values) -> bool:
+    """config/models/speedrun.py, or a copy of it."""
+    return "ngram_resets" in settings
+
+
+def speedrun_shape(n_tokens: int) -> Values:
+    """The copy head gains from a long context, but a pass needs many windows to shuffle."""
+    block_size = 2 ** int(math.log2(min(max(64, n_tokens // 64), 1024)))
+    shape = dict(n_layer=1, n_experts=0, block_size=block_size, attention_window=32, rope_theta=100)
+    return shape | dict(learning_rate=0.015, adamw_learning_rate=0.02, sparse_learning_rate=0.04)
+
+
+def speedrun_table(settings: Values, n_tokens: int) -> Values:
+    """Narrow rows, so that there can be many: the table takes 15 MB at most."""
+    values: Values = {"ngram_dim": 16, "ngram_rows": min(max(4096, 8 * n_tokens), 240_000)}
+    if settings["tokenizer"] in ("byte", "char"):
+        return values | {"ngram_orders": (2, 3, 4, 5, 7), "copy_orders": (2, 3, 4, 6, 10)}
+    return values | {"ngram_orders": (2, 3, 4)}
+
+
+def needs_resets(settings: Values) -> bool:
+    """Whether there is a table that no dropout guards."""
+    if not is_speedrun(settings) or settings["init_from"] != "scratch":
+        return False
+    return bool(settings["ngram_orders"]) and not settings["ngram_dropout"]
+
+
+def speedrun_resets(settings: Values, n_tokens: int) -> Values:
+    """Empty the table after each pass, as long as another pass follows to fill it again."""
+    per_pass = steps_per_pass(settings, n_tokens)
+    n_passes = int((settings["max_iters"] + 1) / per_pass)
+    spacing = math.ceil(n_passes / 50) or 1  # so that the list stays short
+    resets = {math.ceil(n * per_pass) for n in range(n_passes - 1, 0, -spacing)}
+    # On the way the table is only partly filled, so no earlier step can be the best.
+    return {"ngram_resets": tuple(sorted(resets - {settings["max_iters"]})), "eval_interval": 0}
+
+
+# ---- The size ----
 
 
 class Size(NamedTuple):
@@ -65,15 +213,11 @@ AT_SIZE_1 = {
 EXPONENTS = {"muon": (-0.74, -0.54, 0.0), "adamw": (-0.73, -0.24, 0.0)}
 
 
-def nearest_fitted(model: str, recipe: str) -> str:
-    """Whose rule to follow: other models take K2's."""
-    return model if (model, recipe) in AT_SIZE_1 else "k2"
-
-
 def rates_for(size: int, model: str, optimizer: str) -> dict[str, float]:
-    model = nearest_fitted(model, optimizer)
+    """A model that was not fitted takes K2's."""
+    at_size_1 = AT_SIZE_1.get((model, optimizer), AT_SIZE_1["k2", optimizer])
     wider = SIZES[size].n_embd / SIZES[1].n_embd
-    rules = zip(NAMES, AT_SIZE_1[model, optimizer], EXPONENTS[optimizer])
+    rules = zip(NAMES, at_size_1, EXPONENTS[optimizer])
     return {name: rounded(value * wider**exponent) for name, value, exponent in rules}
 
 
@@ -81,48 +225,16 @@ def rounded(value: float) -> float:
     return float(f"{value:.2g}")
 
 
-def settings_for(size: int, model: str, optimizer: str, max_iters: int | None = None) -> dict:
-    """The warm-up follows max_iters, if that is given. Nothing else follows another setting."""
+def of_size(size: int, model: str, recipe: str, max_iters: int | None = None) -> Values:
+    """The warm-up follows max_iters, if that is given. Config files can read these values."""
     if size not in SIZES:
         raise UserError(f"size must be from 1 to {max(SIZES)}, or 0 for off, not {size}")
-    values: dict = SIZES[size]._asdict()
+    values: Values = SIZES[size]._asdict()
     values["warmup_iters"] = warmup_iters(max(0, max_iters or values["max_iters"]))
-    return values | rates_for(size, model, optimizer)
-
-
-def chosen_for(settings: Mapping) -> dict:
-    """The size's values, for the settings that this model and this optimizer leave to it."""
-    rule = optimizers.rule_for(settings["optimizer"], settings["optimizer_args"])
-    chosen = settings_for(settings["size"], settings["model"], rule.recipe, settings["max_iters"])
-    if rule.finds_its_rate:
-        del chosen["learning_rate"], chosen["adamw_learning_rate"]
-    return {name: value for name, value in chosen.items() if name in settings}
-
-
-def overridden(settings: Mapping) -> list[str]:
-    return [name for name, value in chosen_for(settings).items() if settings[name] != value]
-
-
-def description(settings: Mapping) -> str:
-    """For a run's opening lines."""
-    remarks = ["{size}, {max_iters:,} steps at a rate of {learning_rate:g}".format_map(settings)]
-    chosen = chosen_for(settings)
-    recipe = optimizers.rule_for(settings["optimizer"], settings["optimizer_args"]).recipe
-    model = nearest_fitted(settings["model"], recipe)
-    if "learning_rate" in chosen:
-        if (model, recipe) != (settings["model"], settings["optimizer"].lower()):
-            remarks.append(f"its rates were fitted for {model} with {recipe}")
-        if settings["size"] > LARGEST_FITTED:
-            remarks.append(f"the rates are extrapolated from sizes 1 to {LARGEST_FITTED}")
-    missing = [name for name in ("n_layer", "n_head", "n_embd") if name not in chosen]
-    if missing:
-        remarks.append(f"this model has no {', '.join(missing)} for it to set")
-    if names := overridden(settings):
-        remarks.append(f"overridden: {', '.join(names)}")
-    return "; ".join(remarks)
+    return values | rates_for(size, model, recipe)
 
 
 def largest_for(n_tokens: int) -> int:
-    """The largest size that a text of so many training tokens is enough for, or 0."""
-    fitting = [n for n, size in SIZES.items() if size.tokens <= FRESH_PASSES * n_tokens]
-    return max(fitting, default=0)
+    """The largest size that a text is enough for, with passes to spare."""
+    most_tokens = n_tokens * max(FRESH_PASSES, most_passes(n_tokens) / 2)
+    return max((n for n, size in SIZES.items() if size.tokens <= most_tokens), default=1)

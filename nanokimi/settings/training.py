@@ -142,7 +142,7 @@ def size_layer(choice: Values, max_iters: int | None) -> Values:
     if not choice["size"]:
         return {}
     recipe = rule_of(choice).recipe
-    return sizes.settings_for(choice["size"], models.full_name(choice["model"]), recipe, max_iters)
+    return sizes.of_size(choice["size"], models.full_name(choice["model"]), recipe, max_iters)
 
 
 def needs_of(choice: Values) -> Values:
@@ -157,6 +157,8 @@ def edited_defaults(common: Schema, choice: Values) -> Values:
     theirs = optimizers.own_defaults(rule_of(choice))
     if models.full_name(choice["model"]) not in models.shipped():
         theirs |= defaults_in(model_schema(choice["model"], common))
+    if sizes.is_speedrun(theirs):
+        ours |= defaults_in(model_schema("speedrun", common))
     return {name: value for name, value in theirs.items() if value != ours.get(name, value)}
 
 
