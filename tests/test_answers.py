@@ -1,6 +1,5 @@
 """The numbers that a run prints can be believed: the baseline, the warnings, the prompt's end."""
 
-import json
 import math
 import random
 from collections import Counter, defaultdict
@@ -9,7 +8,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, configured, edited_model, weights_of
+from conftest import ROOT, TINY, edited_model, weights_of
 
 import nanokimi
 from data import baseline, kneser_ney, load_dataset
@@ -18,7 +17,6 @@ from nanokimi import sampling
 from nanokimi.errors import UserError
 from nanokimi.plugins import models
 from nanokimi.run import causality, curves
-from nanokimi.settings import checks
 from train import train
 
 
@@ -231,79 +229,3 @@ def test_healing_draws_each_spelling_with_the_models_own_probability():
     assert healed == ([0, 4], b"c")
     expected = [log_prob(3), log_prob(4), log_prob(1, 2), log_prob(1, 5)]
     assert offered == pytest.approx(expected, abs=1e-5)
-
-
-# ---- Settings that follow the text ----
-
-
-@pytest.fixture
-def chosen(tmp_path):
-    """chosen(kilobytes, *configs, **flags): the settings of a run on so much text."""
-    from nanokimi import start
-    from train import Settings
-
-    def load(kilobytes, *configs, **flags):
-        path = tmp_path / f"{kilobytes}.txt"
-        path.write_text(words(250 * kilobytes)[: 1000 * kilobytes])
-        return start.load(Settings, list(map(str, configs)), {"dataset": path} | flags)
-
-    return load
-
-
-def passes(cfg):
-    data = load_dataset(cfg.dataset, cfg.tokenizer, cfg.vocab_size)
-    return cfg.max_iters * cfg.batch_size * cfg.block_size / len(data.train)
-
-
-def test_less_text_gets_fewer_tokens_and_steps_and_more_against_overfitting(chosen):
-
-    small, middle, large, usual = map(chosen, (10, 50, 300, 1000))
-    assert usual == configured(dataset=usual.dataset)
-    assert [cfg.vocab_size for cfg in (small, middle, large)] == [257, 257, 512]
-    assert 31 < passes(chosen(20)) < 32
-    assert small.max_iters < middle.max_iters and 40 < passes(small) <= 45
-    assert small.dropout > middle.dropout > large.dropout > 0
-    assert small.weight_decay > middle.weight_decay > large.weight_decay > usual.weight_decay
-    assert small.eval_interval <= small.max_iters / 8
-
-
-def test_given_settings_win_and_the_rest_follow_them(chosen, tmp_path):
-    config = tmp_path / "config.py"
-    config.write_text("dropout = 0.0\nper_optimizer = {'adamw': {'weight_decay': 0.03}}")
-    cfg = chosen(10, config, optimizer="adamw", vocab_size=1024, max_iters=400)
-    assert (cfg.dropout, cfg.weight_decay, cfg.tokenizer, cfg.batch_size) == (0, 0.03, "bpe", 24)
-    assert chosen(10, optimizer="adamw").momentum == 0.85  # it has no use for one
-    assert chosen(10, max_iters=5).dropout == 0 < chosen(10, max_iters=50).dropout
-    assert chosen(10, tokenizer="char").vocab_size == 1024
-
-    sized, alone = chosen(10, size=4), chosen(1000, size=4)
-    assert (sized.n_embd, sized.n_layer, sized.batch_size) == (128, 4, alone.batch_size)
-    assert passes(sized) <= 45 and sized.warmup_iters < alone.warmup_iters and sized.dropout
-
-
-def test_a_run_says_what_it_chose_and_later_runs_keep_it(text, tmp_path, capsys):
-    values = dict(dataset=text, n_embd=16, max_iters=12, sample_tokens=0, min_lr_fraction=1)
-    first = nanokimi.fit(**values, out_dir=tmp_path / "run").settings
-    shown = " ".join(capsys.readouterr().out.split())
-    assert f"dropout={first['dropout']}, since 4 KB is little to train on" in shown
-    assert "chosen tokenizer=byte" in shown and first["dropout"] > 0
-    assert first == json.loads((tmp_path / "run" / "config.json").read_text())
-
-    resumed = nanokimi.fit(init_from="resume", out_dir=tmp_path / "run", max_iters=20).settings
-    assert resumed == first | {"max_iters": 20}
-
-    tuned = nanokimi.fit(init_from=tmp_path / "run", out_dir=tmp_path / "tuned", quiet=True)
-    assert tuned.settings["max_iters"] < 20 and tuned.settings["weight_decay"] == 0.03
-
-
-def test_minutes_on_a_small_text_ends_early_and_says_so(text, tmp_path, capsys, monkeypatch):
-    from nanokimi import minutes, start
-    from train import Settings
-
-    monkeypatch.setattr(minutes, "MOST_TIMED_SECONDS", 0)
-    flags = dict(dataset=text, minutes=600, out_dir=tmp_path / "run")
-    cfg = start.load_settings(Settings, [], flags, train)
-    assert cfg.size == 1 and 44 < passes(cfg) <= 45 and cfg.dropout == 0.35
-    checks.note_small_text(cfg, 3000)
-    (told,) = capsys.readouterr().err.splitlines()
-    assert "ends early" in told

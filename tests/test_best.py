@@ -70,7 +70,7 @@ def scripted(monkeypatch, losses):
     """Evaluations give these losses in turn. Returns the (context, max_tokens) that each was on."""
     asked = []
 
-    def evaluate(model, data, world, context, max_tokens):
+    def evaluate(model, data, world, context, max_tokens, overlap):
         asked.append((context, max_tokens))
         return {"val_loss": losses[len(asked) - 1], "val_bpb": 1.0}
 

@@ -57,8 +57,11 @@ def test_evaluate_covers_the_whole_text_and_makes_no_run(trained, tmp_path, monk
     (tmp_path / "other.txt").write_text(words, encoding="utf-16")
     ids = torch.tensor(trained.tokenizer.encode(words))
     nats = 0
-    for x, y in zip(ids[:-1].split(16), ids[1:].split(16)):
-        nats += F.cross_entropy(trained.model(x[None])[0][0], y, reduction="sum").item()
+    for t in range(len(ids) - 1):  # a window of 16 starts every 8 tokens, and a part every 48
+        start = max(t // 48 * 48, t // 8 * 8 - 8)
+        nats += F.cross_entropy(
+            trained.model(ids[None, start : t + 1])[0][0, -1], ids[t + 1]
+        ).item()
     n_bytes = len(words.encode()) - 1
     expected = {"val_loss": nats / (len(ids) - 1), "val_bpb": nats / math.log(2) / n_bytes}
     assert trained.evaluate(tmp_path / "other.txt") == pytest.approx(expected, rel=1e-5)

@@ -66,7 +66,7 @@ def test_the_eval_weights_are_validated_and_saved(tiny, averaging, monkeypatch):
     assert training.equal(heads[-1])
 
     trained = nanokimi.load(cfg.out_dir)
-    again = train.evaluate(trained.model, dataset_for(cfg), world_of(cfg), cfg.block_size)
+    again = train.evaluate(trained.model, dataset_for(cfg), world_of(cfg), cfg.block_size, 0, True)
     assert again["val_loss"] == result["val_loss"]
     flat = dict(decay_fraction=0, **averaging)  # so that a longer run begins as a shorter one
     short = train.train(tiny("short", max_iters=3, **flat))

@@ -7,8 +7,10 @@ from conftest import script
 
 import sample
 from data import load_dataset
+from data.tokenizer import byte_tokenizer
 from model import Kimi, ModelConfig, pick_token
 from nanokimi.errors import UserError
+from nanokimi.next_token import can_follow, repeats
 from sample import SampleSettings
 from train import train
 
@@ -38,7 +40,9 @@ def test_odd_requests_give_text_and_the_seed_decides_it(run, capsys, tmp_path):
         return capsys.readouterr().out
 
     assert text() == text(top_k=10**9) != text(seed=1)
-    assert text(temperature=0) == text(temperature=1e-30) == text(top_k=1) == text(top_p=1e-9)
+    for greedy in (dict(temperature=1e-30), dict(top_k=1), dict(top_p=1e-9)):
+        assert text(repetition_penalty=1, **greedy) == text(temperature=0)
+    assert text(temperature=0, repetition_penalty=9) != text(temperature=0)
     assert len(text(prompt="12 " * 50)) == 150 + 40 + 1
     (tmp_path / "prompt.txt").write_bytes(b"\xef\xbb\xbf1 is\r\n")
     assert text(prompt=f"FILE:{tmp_path / 'prompt.txt'}") == text(prompt="1 is\n")
@@ -52,6 +56,8 @@ def test_odd_requests_give_text_and_the_seed_decides_it(run, capsys, tmp_path):
         text(prompt="1é")
     with pytest.raises(UserError, match="temperature"):
         text(temperature=-1)
+    with pytest.raises(UserError, match="repetition_penalty must be from 1"):
+        text(repetition_penalty=0)
 
 
 def test_without_a_prompt_a_model_of_many_documents_starts_one(tiny, tmp_path, capsys):
@@ -65,9 +71,42 @@ def test_without_a_prompt_a_model_of_many_documents_starts_one(tiny, tmp_path, c
 def test_sampling_stops_at_the_end_of_a_document(text, monkeypatch):
     tokenizer = load_dataset(str(text), "bpe", 270).tokenizer
     ids = [*tokenizer.encode("né"), tokenizer.eot, *tokenizer.encode("more")]
-    monkeypatch.setattr(Kimi, "generate", lambda *_, use_cache=True: iter(ids))
+    monkeypatch.setattr(Kimi, "generate", lambda *_, steer=None: iter(ids))
     pieces = sample.continuation(Kimi(ModelConfig(vocab_size=270)), tokenizer, SampleSettings())
     assert "".join(pieces) == "né"
+
+
+def test_an_untrained_model_writes_whole_characters_and_loses_no_byte_but_at_the_end():
+    torch.manual_seed(0)
+    model = Kimi(ModelConfig(vocab_size=257, n_embd=8, n_layer=1)).eval()
+    model.head.register_forward_hook(lambda _, __, x: x.index_fill(-1, torch.tensor(256), -99))
+    for n in range(40, 50):
+        cfg = SampleSettings(max_new_tokens=n)
+        text = "".join(sample.continuation(model, byte_tokenizer(), cfg))
+        assert "\ufffd" not in text and not text.isascii() and n - 3 <= len(text.encode()) <= n
+
+
+@pytest.mark.parametrize(
+    "unfinished, spelling, can",
+    [(b"", b"", True), (b"\xe4", b"", False), (b"\xe4", b"\xb8\xad\xe6", True),
+     (b"\xed", b"\x9f", True), (b"\xed", b"\xa0", False), (b"\xe0", b"\x80", False),
+     (b"\xef\xbf", b"\xbd", False)],
+)  # fmt: skip
+def test_no_token_leads_where_a_character_cannot_be_finished(unfinished, spelling, can):
+    assert can_follow(unfinished, spelling) == can
+
+
+def test_the_penalty_is_for_loops_and_long_copies_and_not_for_words_or_indents():
+    def penalised(text):
+        found = repeats(list(text.encode()), byte_tokenizer().tokens)
+        return {chr(token): excess for token, excess in found.items()}
+
+    assert penalised("the keeper lights the lamp, and the keeper lig") == {}
+    assert penalised("if x:\n" + " " * 24) == {}
+    assert penalised("self.self.") == {} and penalised("self.self.sel") == {"f": 3}
+    assert penalised("éèêë" * 2 + "éè") == {"\xc3": 2}
+    alphabet = "abcdefghijklmnopqrstuvwxyz"
+    assert penalised(f"{alphabet}!0123{alphabet}") == {"!": 2}
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,23 @@
-"""--size and --minutes."""
+"""The settings that follow the text, --size and --minutes."""
 
 import json
 import math
 import shutil
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from conftest import ROOT, command, weights_of, world_of
+from conftest import ROOT, command, edited_model, weights_of
 
 import nanokimi
-from data import dataset_for
+from data.batches import train_batch
 from docs import fit_sizes
 from nanokimi import minutes, start
 from nanokimi.errors import UserError
 from nanokimi.plugins import models
-from nanokimi.run import Run
 from nanokimi.settings import checks, sizes
 from nanokimi.settings.sizes import SIZES
 from train import Settings, train
@@ -24,7 +25,7 @@ from train import Settings, train
 
 def arithmetic(size):
     """Of the whole run: the products with the weights that a token uses, and attention's."""
-    cfg = checks.with_widths(command(size=size))
+    cfg = checks.with_widths(command(size=size, vocab_size=1024))
     with torch.device("meta"):
         model = models.new_model("k2", cfg.values)
     weights = models.count_parameters(model)[1] - model.embed.weight.numel()
@@ -77,18 +78,10 @@ def test_under_a_size_the_rate_moves_the_adamw_halfs_too():
     assert command(size=2, learning_rate=1, adamw_learning_rate=0.3).adamw_learning_rate == 0.3
 
 
-def test_a_run_records_the_choice_names_a_size_that_fits_and_resumes(text, tmp_path, capsys):
-    text.write_text(text.read_text() * 20)  # 74,000 training tokens: enough for size 1 alone
+def test_a_run_records_its_size_and_resumes(text, tmp_path):
     run = tmp_path / "run"
     values = dict(dataset=text, tokenizer="char", out_dir=run, sample_tokens=0)
-    cfg = checks.with_widths(command(size=3, **values))
-    Run(cfg, world_of(cfg)).check_fit(dataset_for(cfg))
-    assert "too small for size=3" in (err := capsys.readouterr().err) and "size=1 fits" in err
-
     train(command(size=1, max_iters=2, optimizer="lion", **values))
-    out, err = capsys.readouterr()
-    assert "too small" not in err
-    assert "fitted for k2 with adamw; overridden: max_iters" in " ".join(out.split())
     saved = json.loads((run / "config.json").read_text())
     assert (saved["size"], saved["n_embd"], saved["batch_size"]) == (1, 48, 16)
     assert saved["learning_rate"] == sizes.AT_SIZE_1["k2", "adamw"][0]
@@ -131,6 +124,7 @@ class Machine:
         self.widest = widest
         data = SimpleNamespace(train=range(n_tokens), val=range(200_000))
         monkeypatch.setattr(minutes, "prepare", lambda cfg: data)
+        monkeypatch.setattr(start, "for_its_text", lambda cfg: cfg)
         monkeypatch.setattr(minutes, "time", SimpleNamespace(monotonic=lambda: self.now))
 
     def train(self, cfg):
@@ -141,7 +135,7 @@ class Machine:
         lines = []
         for step in range(1, cfg.max_iters + 1):
             lines.append(dict(step=step, tokens=0, train_seconds=0.3 + step * tokens * per_token))
-        evaluated = cfg.final_eval_tokens or 200_000
+        evaluated = cfg.final_eval_tokens or (400_000 if cfg.eval_overlap else 200_000)
         if cfg.eval_interval:
             evaluated += cfg.eval_tokens * (cfg.max_iters // cfg.eval_interval)
         self.now += lines[-1]["train_seconds"] + evaluated * per_token / 3
@@ -162,7 +156,7 @@ def test_minutes_ends_on_time_with_about_a_sizes_own_steps(asked, monkeypatch, t
 
 
 def test_minutes_stays_within_the_text_the_memory_and_the_users_shape(monkeypatch, tmp_path):
-    assert Machine(monkeypatch, 100_000).run(tmp_path, minutes=9).size == 2
+    assert Machine(monkeypatch, 30_000).run(tmp_path, minutes=9).size == 2
     assert Machine(monkeypatch, 10**9, widest=100).run(tmp_path, minutes=9).size == 3
     assert Machine(monkeypatch, 10**9).run(tmp_path, minutes=9, size=2).size == 2
     machine = Machine(monkeypatch, 10**9)
@@ -173,8 +167,14 @@ def test_minutes_stays_within_the_text_the_memory_and_the_users_shape(monkeypatc
         Machine(monkeypatch, 10**9).run(tmp_path, minutes=0.01)
 
 
+def test_minutes_on_a_small_text_ends_early_and_says_so(monkeypatch, tmp_path, capsys):
+    cfg = Machine(monkeypatch, 5000).run(tmp_path, minutes=600)
+    assert cfg.size == 1 and 40 < cfg.max_iters * cfg.tokens_per_step / 5000 <= 45
+    assert "ends early" in capsys.readouterr().err
+
+
 def test_the_printed_flags_repeat_the_run_and_it_resumes(text, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(minutes, "steps_within", lambda *_: 11)  # whatever this machine's speed
+    monkeypatch.setattr(minutes, "steps_in", lambda *_: 11)  # whatever this machine's speed
     monkeypatch.setattr(minutes, "MOST_TIMED_SECONDS", 0)
     values = dict(dataset=text, tokenizer="char", block_size=8, batch_size=2, sample_tokens=0)
     config = tmp_path / "config.py"
@@ -187,3 +187,104 @@ def test_the_printed_flags_repeat_the_run_and_it_resumes(text, tmp_path, monkeyp
     torch.testing.assert_close(weights_of(timed.folder), weights_of(again.folder), rtol=0, atol=0)
     resumed = nanokimi.fit(config, minutes=1, init_from="resume", out_dir=timed.folder, **values)
     assert resumed.metrics == timed.metrics
+
+
+# ---- The text ----
+
+
+def chosen(kilobytes, *configs, **flags):
+    """The settings for so much text, of which a merged token is three bytes. Has their passes."""
+    cfg = command(*configs, **flags)
+    n_bytes = int(1000 * kilobytes)
+
+    def n_tokens(settings):
+        return n_bytes // 3 if settings["tokenizer"] == "bpe" else n_bytes
+
+    text = sizes.Text(n_bytes, n_tokens)
+    values = cfg.values | sizes.choose(cfg.values, start.free_settings(cfg), text)
+    passes = values["max_iters"] * cfg.replace(**values).tokens_per_step / n_tokens(values)
+    return SimpleNamespace(**values, passes=passes)
+
+
+def test_less_text_gets_fewer_tokens_and_steps_and_more_against_overfitting():
+    small, middle, large, usual = map(chosen, (10, 100, 400, 4000))
+    assert vars(usual).items() > command().values.items()
+    assert small.tokenizer == "byte" and middle.vocab_size < large.vocab_size < usual.vocab_size
+    assert small.max_iters < middle.max_iters and small.eval_interval <= small.max_iters / 8
+    assert small.dropout > middle.dropout > large.dropout > 0
+    assert small.weight_decay > middle.weight_decay > large.weight_decay > usual.weight_decay
+
+
+@pytest.mark.parametrize("size", [0, 5])
+def test_the_rule_has_no_cliff(size):
+    runs = [chosen(100 * 1.1**n, size=size) for n in range(40)]  # up to 4 MB
+    assert all(run.passes <= 45 and (run.dropout or run.passes < 8) for run in runs)
+    for less, more in pairwise(runs):
+        assert abs(less.dropout - more.dropout) < 0.04
+        assert 0.8 < more.weight_decay / less.weight_decay < 1.2
+        assert 1 <= more.max_iters / less.max_iters < 1.15
+
+
+def test_given_settings_win_and_the_rest_follow_them(tmp_path):
+    config = tmp_path / "config.py"
+    config.write_text("dropout = 0.0\nper_optimizer = {'adamw': {'weight_decay': 0.03}}")
+    cfg = chosen(10, config, optimizer="adamw", vocab_size=1024, max_iters=4000)
+    assert (cfg.dropout, cfg.weight_decay, cfg.tokenizer, cfg.max_iters) == (0, 0.03, "bpe", 4000)
+    assert chosen(10, max_iters=5).dropout == 0 < chosen(10, max_iters=200).dropout
+    assert chosen(10).eval_overlap and not chosen(10, val_split="end").eval_overlap
+
+    sized, alone = chosen(10, size=4), chosen(4000, size=4)
+    assert (sized.n_embd, sized.n_layer, sized.batch_size) == (128, 4, alone.batch_size)
+    assert sized.passes <= 45 and sized.warmup_iters < alone.warmup_iters and sized.dropout
+
+    edit = ("ngram_rows: int = 2**18", "ngram_rows: int = 77")
+    mine = edited_model(tmp_path, *edit, original="config/models/speedrun.py")
+    assert chosen(10, model=mine).ngram_rows == 77 and chosen(10, model=mine).ngram_resets
+
+
+@pytest.mark.parametrize("flags", [{}, dict(max_iters=100), dict(batch_size=1)])
+def test_the_speedruns_table_is_emptied_as_a_pass_ends_and_then_sees_all_the_text(flags):
+    cfg = chosen(20, model="speedrun", **flags)
+
+    def starts(first, last):
+        batch = np.arange(20_000), cfg.block_size, cfg.batch_size, cfg.seed
+        return np.concatenate([train_batch(*batch, s)[:, 0] for s in range(first + 1, last + 1)])
+
+    n_windows = 20_000 // cfg.block_size - 1
+    for first, last in pairwise([0, *cfg.ngram_resets]):
+        n_distinct = len(set(starts(first, last) // cfg.block_size))
+        assert n_distinct >= len(starts(first, last)) - 2 * cfg.batch_size > 0.7 * n_windows
+    n_last = len(starts(cfg.ngram_resets[-1], cfg.max_iters))
+    assert 0.9 < n_last / n_windows < (2 if "max_iters" in flags else 1.1)
+
+
+def test_the_speedruns_table_is_small_and_has_one_guard():
+    for kilobytes in (2, 150, 1000, 10**6):
+        cfg = chosen(kilobytes, model="speedrun")
+        assert 4 * cfg.ngram_rows * cfg.ngram_dim < 16e6 and bool(cfg.ngram_resets) == (
+            cfg.passes > 1
+        )
+    for flags in (dict(ngram_dropout=3), dict(master_weights=True)):
+        cfg = chosen(150, model="speedrun", **flags)
+        assert cfg.ngram_dropout and not cfg.ngram_resets
+
+
+def test_in_a_comparison_the_speedrun_model_gets_what_k2_gets(text):
+    k2, speedrun = (
+        start.load(Settings, [], dict(dataset=text, model=m)) for m in ("k2", "speedrun")
+    )
+    assert (k2.values | {"model": "speedrun"}).items() < speedrun.values.items()
+
+
+def test_a_run_says_what_it_chose_and_later_runs_keep_it(text, tmp_path, capsys):
+    values = dict(dataset=text, n_embd=16, max_iters=12, sample_tokens=0, min_lr_fraction=1)
+    first = nanokimi.fit(**values, out_dir=tmp_path / "run").settings
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "chosen to train on 4 KB:" in shown and "tokenizer=byte" in shown
+    assert f"weight_decay={first['weight_decay']}" in shown and first["weight_decay"] > 0.03
+
+    resumed = nanokimi.fit(init_from="resume", out_dir=tmp_path / "run", max_iters=20).settings
+    assert resumed == first | {"max_iters": 20}
+
+    tuned = nanokimi.fit(init_from=tmp_path / "run", out_dir=tmp_path / "tuned", quiet=True)
+    assert tuned.settings["max_iters"] < 20 and tuned.settings["weight_decay"] == 0.03

@@ -152,6 +152,20 @@ def test_a_run_counts_the_training_split_once_and_resumes_bit_for_bit(speedrun):
     assert weights_of(whole.out_dir)["memory.counts"].tolist() == [counts[i] for i in range(101)]
 
 
+def test_a_reset_empties_the_table_after_its_step_also_in_a_resumed_run(speedrun):
+    def n_filled(cfg):
+        return int(weights_of(cfg.out_dir)["memory.table.weight"].any(1).sum())
+
+    narrow = dict(ngram_rows=5000, ngram_dim=4, ngram_dropout=0, eval_interval=0)
+    kept, emptied = (speedrun(f"{n}", ngram_resets=(n,), **narrow) for n in (7, 6))
+    whole, broken = (speedrun(name, ngram_resets=(4,), **narrow) for name in "ab")
+    for cfg in (kept, emptied, whole):
+        train(cfg)
+    stopped_and_resumed(broken, after=2)
+    assert n_filled(emptied) == 0 < n_filled(whole) < n_filled(kept)
+    assert_close(weights_of(broken.out_dir), weights_of(whole.out_dir), rtol=0, atol=0)
+
+
 def test_a_run_samples_and_fine_tunes_but_is_not_exported(speedrun, tmp_path, capsys):
     first = speedrun("first", max_iters=12)
     train(first)
@@ -175,6 +189,7 @@ def test_a_run_samples_and_fine_tunes_but_is_not_exported(speedrun, tmp_path, ca
         (dict(ngram_orders="[0,2]"), "ngram_orders must list"),
         (dict(copy_orders="[2,2]"), "copy_orders must list"),
         (dict(copy_orders="[1.5]"), "copy_orders must list"),
+        (dict(ngram_resets="[0]"), "ngram_resets must list"),
         (dict(ngram_rows=0), "ngram_rows must be from 1"),
         (dict(ngram_dropout="nan"), "ngram_dropout must be from 0"),
         (dict(attention_window=-1), "attention_window must be from 0"),
