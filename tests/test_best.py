@@ -120,8 +120,8 @@ def test_fine_tuning_is_gentler_and_never_ends_worse_than_it_began(fit, tmp_path
     tuning = dict(init_from=base.folder, text=prose(30, 1), max_iters=4, quiet=True)
     gentle = nanokimi.fit(**tuning, out_dir=tmp_path / "gentle")
     assert gentle.settings["learning_rate"] == 0.003
-    wrecked = nanokimi.fit(**tuning, out_dir=tmp_path / "wrecked", learning_rate=0.5)
-    assert wrecked.settings["learning_rate"] == 0.5
+    wrecked = nanokimi.fit(**tuning, out_dir=tmp_path / "wrecked", learning_rate=2)
+    assert wrecked.settings["learning_rate"] == 2
     assert wrecked.step == 0 and wrecked.metrics[0] == lowest(wrecked)
     torch.testing.assert_close(wrecked.model.state_dict(), base.model.state_dict())
 

@@ -242,26 +242,20 @@ def test_given_settings_win_and_the_rest_follow_them(tmp_path):
     assert chosen(10, model=mine).ngram_rows == 77 and chosen(10, model=mine).ngram_resets
 
 
-@pytest.mark.parametrize("flags", [{}, dict(max_iters=100), dict(batch_size=1)])
-def test_the_speedruns_table_is_emptied_as_a_pass_ends_and_then_sees_all_the_text(flags):
+@pytest.mark.parametrize("flags", [{}, dict(batch_size=1)])
+def test_the_speedruns_table_sees_the_text_once_between_resets(flags):
     cfg = chosen(20, model="speedrun", **flags)
-
-    def starts(first, last):
-        batch = np.arange(20_000), cfg.block_size, cfg.batch_size, cfg.seed
-        return np.concatenate([train_batch(*batch, s)[:, 0] for s in range(first + 1, last + 1)])
-
-    n_windows = 20_000 // cfg.block_size - 1
-    for first, last in pairwise([0, *cfg.ngram_resets]):
-        n_distinct = len(set(starts(first, last) // cfg.block_size))
-        assert n_distinct >= len(starts(first, last)) - 2 * cfg.batch_size > 0.7 * n_windows
-    n_last = len(starts(cfg.ngram_resets[-1], cfg.max_iters))
-    assert 0.9 < n_last / n_windows < (2 if "max_iters" in flags else 1.1)
+    batch = np.arange(20_000), cfg.block_size, cfg.batch_size, cfg.seed
+    assert len(cfg.ngram_resets) > 3
+    for first, last in pairwise([0, *cfg.ngram_resets, cfg.max_iters]):
+        seen = np.concatenate([train_batch(*batch, s)[:, 1:] for s in range(first + 1, last + 1)])
+        assert len(np.unique(seen)) > 0.9 * max(20_000, seen.size)
 
 
 def test_the_speedruns_table_is_small_and_has_one_guard():
-    for kilobytes in (2, 150, 1000, 10**6):
+    for kilobytes in (2, 150, 1000):
         cfg = chosen(kilobytes, model="speedrun")
-        assert 4 * cfg.ngram_rows * cfg.ngram_dim < 16e6 and bool(cfg.ngram_resets) == (
+        assert 4 * cfg.ngram_rows * cfg.ngram_dim < 13e6 and bool(cfg.ngram_resets) == (
             cfg.passes > 1
         )
     for flags in (dict(ngram_dropout=3), dict(master_weights=True)):

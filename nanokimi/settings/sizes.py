@@ -69,7 +69,7 @@ def vocabulary(settings: Values, n_bytes: int) -> Values:
     """A merged token is of use only if the text has it often enough to learn it."""
     if settings["tokenizer"] != "bpe":
         return {}
-    n_merges = 128 * (n_bytes // 55_000)
+    n_merges = 128 * ((n_bytes + 20_000) // 60_000)
     if not n_merges:
         return {"tokenizer": "byte", "vocab_size": 257}
     return {"vocab_size": min(settings["vocab_size"], 256 + n_merges)}
@@ -126,13 +126,24 @@ def is_speedrun(settings: Values) -> bool:
 def speedrun_shape(n_tokens: int) -> Values:
     """The copy head gains from a long context, but a pass needs many windows to shuffle."""
     block_size = 2 ** int(math.log2(min(max(64, n_tokens // 64), 1024)))
-    shape = dict(n_layer=1, n_experts=0, block_size=block_size, attention_window=32, rope_theta=100)
-    return shape | dict(learning_rate=0.015, adamw_learning_rate=0.02, sparse_learning_rate=0.04)
+    return {
+        "block_size": block_size,
+        "attention_window": 32,
+        "rope_theta": 100.0,
+        "n_layer": 4,
+        "n_experts": 0,
+        "mlp_dim": 96,
+        "ns_steps": 4,
+        "learning_rate": 0.015,
+        "adamw_learning_rate": 0.02,
+        "sparse_learning_rate": 0.05,
+    }
 
 
 def speedrun_table(settings: Values, n_tokens: int) -> Values:
-    """Narrow rows, so that there can be many: the table takes 15 MB at most."""
-    values: Values = {"ngram_dim": 16, "ngram_rows": min(max(4096, 8 * n_tokens), 240_000)}
+    """Narrow rows, so that there can be many. Up to a megabyte of text they take 13 MB at most."""
+    most_rows = min(max(200_000, n_tokens // 3), 1_000_000)
+    values: Values = {"ngram_dim": 16, "ngram_rows": min(max(4096, 8 * n_tokens), most_rows)}
     if settings["tokenizer"] in ("byte", "char"):
         return values | {"ngram_orders": (2, 3, 4, 5, 7), "copy_orders": (2, 3, 4, 6, 10)}
     return values | {"ngram_orders": (2, 3, 4)}
@@ -146,13 +157,12 @@ def needs_resets(settings: Values) -> bool:
 
 
 def speedrun_resets(settings: Values, n_tokens: int) -> Values:
-    """Empty the table after each pass, as long as another pass follows to fill it again."""
-    per_pass = steps_per_pass(settings, n_tokens)
-    n_passes = int((settings["max_iters"] + 1) / per_pass)
-    spacing = math.ceil(n_passes / 50) or 1  # so that the list stays short
-    resets = {math.ceil(n * per_pass) for n in range(n_passes - 1, 0, -spacing)}
+    """Empty the table once a pass, so that the run ends one pass after the last time."""
+    per_pass = max(1, steps_per_pass(settings, n_tokens))
+    n_resets = min(math.ceil(settings["max_iters"] / per_pass - 1.1), 100)
+    resets = [round(settings["max_iters"] - n * per_pass) for n in range(n_resets, 0, -1)]
     # On the way the table is only partly filled, so no earlier step can be the best.
-    return {"ngram_resets": tuple(sorted(resets - {settings["max_iters"]})), "eval_interval": 0}
+    return {"ngram_resets": tuple(filter(None, resets)), "eval_interval": 0}
 
 
 # ---- The size ----
