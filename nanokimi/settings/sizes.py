@@ -97,7 +97,7 @@ def steps_within(budget: int, settings: Values, n_tokens: int) -> int:
     if settings["init_from"] != "scratch":  # the model knows the language already
         n_passes = min(n_passes, 5)
     elif needs_resets(settings) and n_passes > 1:  # the table is at its best as a pass ends
-        n_passes = max(1, int(min(n_passes, most_passes(n_tokens) / 4)))
+        n_passes = max(1, int(min(n_passes, most_passes(n_tokens) / 3.5)))
     return min(budget, max(FEWEST_STEPS, round(n_passes * per_pass)))
 
 
@@ -130,13 +130,15 @@ def speedrun_shape(n_tokens: int) -> Values:
         "block_size": block_size,
         "attention_window": 32,
         "rope_theta": 100.0,
-        "n_layer": 4,
+        "n_layer": 3,
+        "head_dim": 16,
         "n_experts": 0,
         "mlp_dim": 96,
         "ns_steps": 4,
         "learning_rate": 0.015,
         "adamw_learning_rate": 0.02,
         "sparse_learning_rate": 0.05,
+        "weight_decay": 0.3,
     }
 
 
