@@ -1,4 +1,4 @@
-# Any text of 1 MB or more, in the time of the default run. See docs/speedrun.md.
+# Any text of 1 MB or more, in half the time of the default run. See docs/speedrun.md.
 #   python train.py config/speedrun.py --dataset=book.txt
 model = "speedrun"
 vocab_size = 1024
