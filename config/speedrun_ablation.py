@@ -15,6 +15,7 @@ attention_window = 32
 
 n_layer = 1
 n_embd = 32
+mlp_dim = 64
 n_experts = 0
 rope_theta = 100
 

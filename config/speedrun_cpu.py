@@ -15,6 +15,7 @@ n_layer = 1
 n_head = 2
 n_embd = 64
 head_dim = 16
+mlp_dim = 128
 n_experts = 0
 rope_theta = 100
 

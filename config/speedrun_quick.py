@@ -24,6 +24,7 @@ batch_size = 2
 learning_rate = 0.05
 adamw_learning_rate = 0.07
 sparse_learning_rate = 0.08
+weight_decay = 0.03
 momentum = 0.6
 ns_steps = 3
 beta1 = 0.6

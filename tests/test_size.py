@@ -231,6 +231,7 @@ def test_given_settings_win_and_the_rest_follow_them(tmp_path):
     cfg = chosen(10, config, optimizer="adamw", vocab_size=1024, max_iters=4000)
     assert (cfg.dropout, cfg.weight_decay, cfg.tokenizer, cfg.max_iters) == (0, 0.03, "bpe", 4000)
     assert chosen(10, max_iters=5).dropout == 0 < chosen(10, max_iters=200).dropout
+    assert chosen(10, tokenizer="bpe").vocab_size == 384
     assert chosen(10).eval_overlap and not chosen(10, val_split="end").eval_overlap
 
     sized, alone = chosen(10, size=4), chosen(4000, size=4)

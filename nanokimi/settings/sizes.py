@@ -13,6 +13,8 @@ from nanokimi.settings.schema import Values
 
 FRESH_PASSES = 4  # teach almost as much as fresh text would (arXiv 2305.16264)
 FEWEST_STEPS = 10
+FINE_TUNING_PASSES = 5  # at most: the model knows the language already
+FINE_TUNING_RATE = 0.15  # of each of these
 RATES = ("learning_rate", "adamw_learning_rate", "sparse_learning_rate")
 
 
@@ -34,8 +36,8 @@ def choose(settings: Values, free: Collection[str], text: Text) -> Values:
 
     if now["val_split"] == "end" or not text.n_bytes:  # nanoGPT's split, so score as it does
         take({"eval_overlap": False})
-    if text.n_bytes and "vocab_size" in free:
-        take(vocabulary(now, text.n_bytes))
+    if text.n_bytes and now["tokenizer"] == "bpe" and "vocab_size" in free:
+        take(vocabulary(text.n_bytes, now["vocab_size"], may_be_bytes="tokenizer" in free))
     n_tokens = max(1, text.n_tokens(now))
 
     if is_speedrun(now):
@@ -54,7 +56,7 @@ def choose(settings: Values, free: Collection[str], text: Text) -> Values:
     if now["init_from"] == "scratch":
         take(against_overfitting(now, n_tokens))
     else:  # at the rates of pretraining, or with a strong decay, a model loses what it has learnt
-        take({name: rounded(0.15 * now[name]) for name in RATES})
+        take({name: rounded(FINE_TUNING_RATE * now[name]) for name in RATES})
     if passes(now, n_tokens) > FRESH_PASSES:  # so that the best checkpoint is a good one
         take({"eval_interval": min(now["eval_interval"], max(1, now["max_iters"] // 8))})
     if needs_resets(now):
@@ -65,14 +67,12 @@ def choose(settings: Values, free: Collection[str], text: Text) -> Values:
 # ---- The text ----
 
 
-def vocabulary(settings: Values, n_bytes: int) -> Values:
+def vocabulary(n_bytes: int, largest: int, may_be_bytes: bool) -> Values:
     """A merged token is of use only if the text has it often enough to learn it."""
-    if settings["tokenizer"] != "bpe":
-        return {}
     n_merges = 128 * ((n_bytes + 20_000) // 60_000)
-    if not n_merges:
+    if not n_merges and may_be_bytes:
         return {"tokenizer": "byte", "vocab_size": 257}
-    return {"vocab_size": min(settings["vocab_size"], 256 + n_merges)}
+    return {"vocab_size": min(largest, 256 + max(128, n_merges))}
 
 
 def steps_per_pass(settings: Values, n_tokens: int) -> float:
@@ -94,8 +94,8 @@ def steps_within(budget: int, settings: Values, n_tokens: int) -> int:
     """As many of these steps as the text is good for."""
     per_pass = steps_per_pass(settings, n_tokens)
     n_passes = min(budget / per_pass, most_passes(n_tokens))
-    if settings["init_from"] != "scratch":  # the model knows the language already
-        n_passes = min(n_passes, 5)
+    if settings["init_from"] != "scratch":
+        n_passes = min(n_passes, FINE_TUNING_PASSES)
     elif needs_resets(settings) and n_passes > 1:  # the table is at its best as a pass ends
         n_passes = max(1, int(min(n_passes, most_passes(n_tokens) / 3.5)))
     return min(budget, max(FEWEST_STEPS, round(n_passes * per_pass)))
