@@ -96,7 +96,7 @@ def test_a_run_stopped_before_its_last_evaluation_evaluates_the_eval_weights(
 ):
     expected = train.train(tiny("whole", **averaging))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(train, "evaluate", lambda *_: 1 / 0)
+        patch.setattr(train, "evaluate", lambda *_, **__: 1 / 0)
         train.train(tiny(**averaging))
     assert train.train(tiny(init_from="resume", **averaging))["val_loss"] == expected["val_loss"]
 

@@ -63,7 +63,7 @@ def test_it_learns_and_reports(tiny, capsys):
 
 
 def test_the_last_evaluation_covers_the_whole_split(tiny):
-    cfg = tiny(eval_tokens=20, eval_interval=2, tokenizer="bpe", vocab_size=280)
+    cfg = tiny(eval_tokens=20, eval_interval=2, eval_overlap=False, tokenizer="bpe", vocab_size=280)
     result = train(cfg)
     model, tokenizer = sample.load(cfg.out_dir)
     val = torch.tensor(load_dataset(cfg.dataset, tokenizer).val.astype(np.int64))
