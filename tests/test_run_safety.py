@@ -157,7 +157,7 @@ def test_a_linked_or_annotated_checkpoint_is_left_as_it_is(cfg, tmp_path):
 def test_the_last_step_is_saved_before_its_evaluation_which_ctrl_c_ends(cfg, tiny, monkeypatch):
     stopped = tiny("stopped")
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match="all 6 steps are saved"):
-        patch.setattr(train_py, "evaluate", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(train_py, "evaluate", lambda *_, **__: signal.raise_signal(signal.SIGINT))
         train(stopped)
     assert steps(stopped) == [6]
     untimed = {"train_seconds": 0}
