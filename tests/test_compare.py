@@ -133,7 +133,7 @@ def test_a_bad_start_earns_every_arm_more_runs_and_diverging_stops_nothing(run, 
 def test_arms_that_only_diverge_are_reported_and_drawn(run, calls, figures):
     muon = run("--learning_rate=1e12", "--speedup")["arms"][1]
     assert muon["verdict"] == "diverged on 3 of 3 seeds" and muon["loss"] is None
-    assert "Result: muon diverged." in page() and "rate of adamw is not bracketed" in page()
+    assert "Result: muon diverged." in page() and "adamw diverged at every rate" in page()
 
 
 def test_a_sweep_is_followed_by_the_rate_again(run, calls):
@@ -200,7 +200,7 @@ def test_every_pair_is_judged_and_the_intervals_hold_together(run, calls):
 
     seeds = f"about {pairs['mine', 'muon']['seeds_needed']}"
     assert ["mine", "muon", "no clear difference", seeds] in [x[:2] + x[3:] for x in table_rows()]
-    assert "mine has the lowest loss: it is better than adamw and is not clearly" in page()
+    assert "mine has the lowest loss: it is better than adamw, and is not clearly" in page()
 
 
 def test_the_report_stands_alone(run, calls, tiny, text):
@@ -631,3 +631,37 @@ def test_the_shipped_comparison_of_models_matches_their_active_parameters(text):
 def test_the_comparison_for_a_gpu_fits_a_small_one(text):
     adamw, muon = arms_of([str(ROOT / "config/compare_gpu.py"), f"--dataset={text}"])
     assert trials.bytes_needed(muon.cfg) < 4e9
+
+
+def test_a_copied_project_does_not_trust_the_originals_late_imports(
+    run, calls, tmp_path, monkeypatch
+):
+    formula = compare.train
+    late = lambda c: code.loader.load(Path("mine.py")).late() or formula(c)  # noqa: E731
+    monkeypatch.setattr(compare, "train", late)
+    Path("late.py").write_text("x = 1")
+    Path("mine.py").write_text(PLUGIN + "def late():\n    import late\n")
+    run("--optimizers=mine.py", "--jobs=1", *QUICK)
+    n_runs = len(calls)
+    monkeypatch.chdir(shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-copy")))
+    Path("late.py").write_text("x = 2")
+    run("--optimizers=mine.py", "--jobs=1", *QUICK)
+    assert len(calls) == 2 * n_runs
+
+
+def test_variants_may_name_the_text_and_a_flag_over_one_is_named(run, text, capsys):
+    Path("empty.py").touch()
+    for name, n_layer in [("a", 1), ("b", 2)]:
+        Path(f"{name}.py").write_text(f"dataset = {str(text)!r}\nn_layer = {n_layer}\nn_head = 1")
+    words = ["empty.py", "--variants=a.py,b.py"]
+    by_flag = [arm.cfg for arm in arms_of([*words, f"--dataset={text}"])]
+    assert [arm.cfg for arm in arms_of(words)] == by_flag
+    arms_of([*words, "--n_head=2"])
+    assert "--n_head overrides the n_head of b.py" in capsys.readouterr().err
+
+
+def test_unequal_tokens_and_an_arm_that_always_diverges_are_told(run, calls):
+    run("--optimizers=muon,mine.py", "--sweep=mine:batch_size=4,32")
+    assert "unequal numbers of tokens: 6,144 for muon, 49,152 for mine" in page()
+    run("--optimizers=muon,mine.py", "--optimizer_args.gain=-1")
+    assert "mine diverged at every rate" in page() and "under-tuned" not in page()

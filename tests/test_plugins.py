@@ -249,7 +249,7 @@ def test_our_own_arguments_reach_their_half(tiny):
         ("muon", {"eps": 1}, "'eps'.*adamw_eps"),
         ("adam", {"weight_decay": 1}, "--weight_decay"),
         ("lion", {"lr": 1}, "--learning_rate"),
-        ("lion", {"beta1": (0, 9)}, r"optimizer_args={'beta1': \(0, 9\)}"),
+        ("lion", {"beta1": (0, 9)}, r"it is given.*'beta1': \(0, 9\)"),
         ("soap", {"beta2": "high"}, "not supported.*high"),
         ("soap_muon", {"scaling": [1]}, "unhashable.*scaling"),
     ],

@@ -81,7 +81,7 @@ def test_a_copy_of_optimizer_py_ties_with_muon_and_its_new_rows_are_settings(tin
     assert not same_as_muon("gain-2", optimizer_args={"gain": 2.0})
     assert not same_as_muon("cubic", ns_coefficients="cubic")
     assert not same_as_muon("one", optimizer_args={"scaling": "one"})
-    with pytest.raises(UserError, match="ns_coefficients must be one of .*polar_express"):
+    with pytest.raises(UserError, match="ns_coefficients must be in .*polar_express"):
         train(tiny("unknown", ns_coefficients="cubic"))
 
 

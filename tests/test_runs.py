@@ -145,7 +145,9 @@ def test_a_full_disk_leaves_a_whole_checkpoint(tiny, monkeypatch):
 
 def test_the_latest_and_the_best_are_kept(tiny, monkeypatch):
     losses = iter([3.0, 1.0, 2.0, 2.5, 2.6, 2.7])
-    monkeypatch.setattr("train.evaluate", lambda *_: {"val_loss": next(losses), "val_bpb": 0.0})
+    monkeypatch.setattr(
+        "train.evaluate", lambda *_, **__: {"val_loss": next(losses), "val_bpb": 0.0}
+    )
     cfg = tiny(eval_interval=1, checkpoint_interval=1)
     train(cfg)
     assert sorted(checkpoint.steps(Path(cfg.out_dir))) == [2, 6]

@@ -136,7 +136,7 @@ def test_a_compiled_run_loads_without_compiling(tiny, monkeypatch):
     torch.compiler.reset()
     compiled, eager = (tiny(str(c), compile=c, n_layer=1, max_iters=2) for c in (True, False))
     train(compiled), train(eager)
-    assert calls[0] is calls[2] is not calls[3]  # one graph to warm up and for each step
+    assert calls[0] is calls[1] is not calls[2]  # both steps have one graph, and evaluating another
     calls.clear()
     model, _ = sample.load(compiled.out_dir)
     model(torch.tensor([[1]]))

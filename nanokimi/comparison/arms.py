@@ -84,6 +84,10 @@ class Arm:
     def is_bracketed(self) -> bool:
         return stats.is_bracketed(self.by_rate)
 
+    @property
+    def always_diverged(self) -> bool:
+        return all(trial.loss == math.inf for trial in self.tuning)
+
     # Once it has been judged:
 
     @cached_property

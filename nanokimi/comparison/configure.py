@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import product
+from itertools import combinations, product
 from pathlib import Path
 
 from nanokimi import scale, start
 from nanokimi.comparison.arms import Arm, Table, changed, data_settings, dataset_of
 from nanokimi.comparison.options import MOST, MOST_VALUES, Options, name_and_values
 from nanokimi.errors import UserError
+from nanokimi.notes import note
 from nanokimi.plugins import given, models, optimizers
 from nanokimi.settings import Config, checks, literal, split_arguments, training
 from nanokimi.settings.flags import suggestion
@@ -41,6 +42,7 @@ NEVER_VARIED = (
 )  # fmt: skip
 NEVER_SWEPT = (*NEVER_VARIED, *SHARED, "size", "max_iters", "model", "optimizer")
 
+READING = ("dataset", "encoding", "text_field", "documents", "val_split")
 TOKENS_PER_STEP = ("batch_size", "gradient_accumulation_steps", "block_size")
 FOLLOW_THE_TEXT = {
     "tokenizer", "vocab_size", "max_iters", "warmup_iters", *TOKENS_PER_STEP, "dropout",
@@ -142,10 +144,14 @@ def settings_for(request: Request, choices: list[Values], flags: Values) -> list
     if has_default_config:  # not beside a size, since it would override all that the size sets
         configs = [DEFAULT_CONFIG]
 
-    first = request.loaded(configs, choices[0] | flags, {})
+    text = {name: asked[0].values[name] for name in asked[0].given.intersection(READING)}
+    first = request.loaded(configs, text | choices[0] | flags, {})
     cfgs = []
     for variant, choice, wanted in zip(variants, choices, asked):
         own = choice | flags
+        its_own = request.asked(variant, choice).given - request.asked([], choice).given
+        for name in sorted(its_own.intersection(flags)):
+            note(f"--{name} overrides the {name} of {variant[0]}")
         if has_default_config:  # which must not undo a default that the user has edited
             own = {name: wanted.values[name] for name in request.asked([], choice).given} | own
         cfg = request.loaded(configs + variant, own, as_for(first, wanted))
@@ -220,8 +226,9 @@ def check_comparable(arms: list[Arm]) -> None:
     for name in SHARED:
         if len({cfg.values.get(name) for cfg in cfgs}) > 1:
             raise UserError(f"the arms must share {name}: set it as a flag, or in a shared config")
-    if len(arms) > 1 and all((a.cfg, a.sweeps) == (cfgs[0], arms[0].sweeps) for a in arms):
-        raise UserError("all the arms have the same settings. Note that flags override variants")
+    for a, b in combinations(arms, 2):
+        if (a.cfg, a.sweeps) == (b.cfg, b.sweeps):
+            raise UserError(f"{a.name} and {b.name} have the same settings: leave one out")
 
 
 # ---- A table for each value of --across ----

@@ -123,9 +123,14 @@ def finding(table: Table, comparison: Comparison) -> str:
     for name, outcome in outcomes.items():
         relation = RELATIONS.get(outcome.verdict, "cannot be judged on one seed against")
         names["finished, unlike" if outcome.difference is None else relation].append(name)
-    relations = " and ".join(f"{relation} {', '.join(names[relation])}" for relation in names)
+    relations = ", and ".join(f"{relation} {', '.join(names[relation])}" for relation in names)
     if len(arms) > 2:
-        return f"{subject.name} has the lowest loss: it {relations}"
+        twins = [
+            f"; {arm.name} is identical to {against.name}"
+            for arm, against, outcome in comparison.pairs(table)
+            if outcome.verdict == "identical" and subject not in (arm, against)
+        ]
+        return f"{subject.name} has the lowest loss: it {relations}{''.join(twins)}"
     (outcome,) = outcomes.values()
     if comparison.across or not outcome.difference or not outcome.interval:
         return f"{subject.name} {relations}"
@@ -159,13 +164,19 @@ def outcome(comparison: Comparison) -> list[Block]:
 
 def warnings(table: Table) -> Iterator[str]:
     for arm in table.rows:
-        if not arm.is_bracketed:
+        if arm.always_diverged:
+            rates = [trial.cfg.learning_rate for trial in arm.tuning]
+            yield f"{arm.name} diverged at every rate, from {min(rates):g} to {max(rates):g}."
+        elif not arm.is_bracketed:
             yield (
                 f"the best rate of {arm.name} is not bracketed, so it may be under-tuned. "
                 "Raise --trials, or start it from another learning_rate."
             )
         if arm.has_diverged:
             yield f"{arm.name} diverged on {arm.losses.count(math.inf)} of {len(arm.losses)} seeds."
+    if len({arm.tokens for arm in table.arms}) > 1:
+        tokens = ", ".join(f"{arm.tokens:,} for {arm.name}" for arm in table.arms)
+        yield f"the arms trained on unequal numbers of tokens: {tokens}."
     if overfit := [arm.name for arm in table.rows if arm.has_overfit]:
         yield (
             f"{', '.join(overfit)} overfit: the validation loss rose again before the end, so the "
@@ -207,6 +218,8 @@ def explanations(comparison: Comparison) -> Iterator[str]:
         "trained on the fresh seeds, and only those runs count. The intervals cover the luck of "
         "the seed, but not that of the tuning or the choice of text."
     )
+    if comparison.tables[0].label and not comparison.across:
+        yield "These intervals hold for this value alone. Those across all values are wider."
     if any(arm.speedup for table in comparison.tables for arm in table.arms):
         yield (
             f"Tokens: how many times as many {baseline.name} needs to reach that loss, "
@@ -265,6 +278,7 @@ def pair_rows(table: Table, comparison: Comparison) -> Iterator[Row]:
 def cost_rows(table: Table, comparison: Comparison) -> Iterator[Row]:
     models_differ = len({arm.parameters for arm in table.arms}) > 1
     for arm in table.arms if comparison.across else table.rows:
+        winner = format_settings(arm.best).replace("learning_rate=", "lr=", 1)
         yield {
             "arm": arm.name,
             "parameters": f"{arm.parameters[0]:,}" if models_differ else "",
@@ -272,7 +286,7 @@ def cost_rows(table: Table, comparison: Comparison) -> Iterator[Row]:
             "ms per step": "" if arm.has_diverged else time_cell(arm),
             "state MB": "" if arm.has_diverged else f"{arm.optimizer_bytes / 1e6:.2f}",
             "tuning runs": str(len(arm.tuning)),
-            "winner": format_settings(arm.best).replace("learning_rate=", "lr=", 1),
+            "winner": "none" if arm.always_diverged else winner,
         }
 
 

@@ -63,7 +63,7 @@ class Runner:
         for trial in trials:
             trial.key = self.key(trial.cfg)
             folder = self.folder / "runs" / trial.key
-            if stored(folder) is None:
+            if stored(folder, self.code_of(trial.cfg)) is None:
                 calls[trial.key] = self.job(trial.cfg, folder)
 
         reused = len(trials) - len(calls)
@@ -73,7 +73,7 @@ class Runner:
             self.bar.update()
 
         for trial in trials:
-            result = stored(self.folder / "runs" / trial.key)
+            result = stored(self.folder / "runs" / trial.key, self.code_of(trial.cfg))
             if result is None:
                 raise changed_meanwhile("a file that the code imports")
             trial.result = result
@@ -144,6 +144,7 @@ class Job:
                 raise changed_meanwhile(f"the text of dataset={self.cfg.dataset}")
             late = code.plugin_files(self.cfg) - set(map(Path, self.sources))
             result |= {"imported": code.hashes(late), "notes": notes} | self.labels
+            result["place"] = json_hash(sorted(self.sources))
         shutil.rmtree(folder / "checkpoints", ignore_errors=True)
         write_json(folder / "result.json", result)
 
@@ -205,11 +206,13 @@ def tokens_read(cfg: Config) -> str:
     return dataset_of(cfg).fingerprint
 
 
-def stored(folder: Path) -> Metrics | None:
+def stored(folder: Path, sources: code.Hashes) -> Metrics | None:
     """A finished run's result, unless a file that it imported while training has changed."""
     with suppress(FileNotFoundError, ValueError, KeyError):
         result = read_json(folder / "result.json")
-        if not code.edited(result["imported"]):
+        # A copy of the project would import its own files, and not those that are on record.
+        is_copy = result["imported"] and result["place"] != json_hash(sorted(sources))
+        if not is_copy and not code.edited(result["imported"]):
             return result
     return None
 

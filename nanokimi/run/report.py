@@ -15,7 +15,7 @@ from nanokimi.device import device_name
 from nanokimi.plugins import models
 from nanokimi.run import curves, groups
 from nanokimi.run.metrics import Metrics
-from nanokimi.settings import Config
+from nanokimi.settings import Config, sizes
 
 if TYPE_CHECKING:
     from data import Dataset
@@ -47,7 +47,8 @@ def print_header(
     for i, group in enumerate(trained):
         print_row("" if i else "optimizer", f"{group['rule']} {groups.summary(group)}")
     if cfg.size:
-        print_row("size", f"{cfg.size}, {cfg.max_iters:,} steps at a rate of {cfg.learning_rate:g}")
+        size = f"{cfg.size} (extrapolated)" if cfg.size > sizes.LARGEST_FITTED else cfg.size
+        print_row("size", f"{size}, {cfg.max_iters:,} steps at a rate of {cfg.learning_rate:g}")
     for heading, remark in cfg.remarks.items():
         print_row(heading, remark)
 
