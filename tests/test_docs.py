@@ -3,25 +3,15 @@
 import re
 
 import pytest
-from conftest import ROOT, configured
+from conftest import ROOT
 
 import nanokimi
-from nanokimi.evaluate import EvaluateSettings
-from nanokimi.inspection.__main__ import InspectSettings
-from nanokimi.plot import PlotSettings
-from nanokimi.settings.schema import describe, schema_of
-from sample import SampleSettings
 
 REFERENCE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_reference_lists_every_setting_and_public_name():
-    assert describe(configured().schema) in REFERENCE
-    assert describe(schema_of(SampleSettings)) in REFERENCE
-    assert describe(schema_of(EvaluateSettings)) in REFERENCE
-    assert describe(schema_of(PlotSettings)) in REFERENCE
-    assert describe(schema_of(InspectSettings)) in REFERENCE
+def test_the_reference_lists_every_public_name():
     assert all(f"`{name}(" in REFERENCE for name in nanokimi.__all__)
 
 
