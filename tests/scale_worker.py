@@ -1,6 +1,6 @@
 """Real ranks on loopback that live through many tests, and the jobs that they are given."""
 
-import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import traceback
@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from conftest import each_step, forkserver, world_of
 from conftest import optimizer_py as optimizer
-from conftest import world_of
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -35,14 +35,12 @@ class Group:
         self.processes, self.pipes = [], []
 
     def start(self):
-        context = multiprocessing.get_context("forkserver")  # imports torch once for all
-        context.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint", "tqdm"])
         self.starts += 1
-        self.pipes, ends = zip(*(context.Pipe() for _ in range(self.size)))
+        self.pipes, ends = zip(*(multiprocessing.Pipe() for _ in range(self.size)))
         for rank, end in enumerate(ends):
             env = dict(os.environ, **LOOPBACK, RANK=str(rank), WORLD_SIZE=str(self.size))
             store = f"file://{self.folder}/{self.size}-{self.starts}"
-            self.processes.append(context.Process(target=serve, args=(env, store, end)))
+            self.processes.append(forkserver().Process(target=serve, args=(env, store, end)))
             self.processes[-1].start()
 
     def close(self):
@@ -135,14 +133,12 @@ def observed(cfg):
 
 def stopped(cfg, step, rank):
     """Only one rank gets the signal."""
-    record = Run.record
 
-    def signalled(run, at, *rest):
+    def signalled(run, at):
         if (at, run.world.rank) == (step, rank):
             signal.raise_signal(signal.SIGTERM)
-        record(run, at, *rest)
 
-    with mock.patch.object(Run, "record", signalled):
+    with each_step(signalled):
         return observed(cfg)
 
 

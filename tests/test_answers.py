@@ -160,7 +160,7 @@ def test_the_check_comes_before_any_work_and_alters_no_run(tiny, tmp_path, monke
     train(checked)
     monkeypatch.setattr(causality, "check", lambda *_: True)
     train(unchecked)
-    first, second = weights_of(checked.out_dir), weights_of(unchecked.out_dir)
+    first, second = weights_of(checked), weights_of(unchecked)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 

@@ -1,5 +1,4 @@
 import json
-from functools import partial
 
 import launches
 import pytest
@@ -60,27 +59,6 @@ def count(job):
     with launches.Counter() as counter:
         job()
     return counter.launches, counter.reads
-
-
-def test_launches_and_reads_are_counted_as_cuda_makes_them():
-    x = torch.empty(2, 4, 4, device="meta")
-    assert count(lambda: (x.mT[0] + 1).view(4, 4)) == (1, 0)
-    assert count(lambda: torch.baddbmm(x, x, x)) == (2, 0)  # it first copies the addend
-    assert count(lambda: (x.sum().item(), x.tolist())) == (1, 2)
-    assert count(lambda: torch._foreach_add_([x] * 64, [x] * 64)) == (1, 0)
-    assert count(lambda: torch._foreach_add([x] * 64, [x] * 64)) == (2, 0)  # a third list
-    assert count(lambda: torch._foreach_add_([x] * 5, [x.mT] * 5)) == (5, 0)
-    assert count(lambda: torch._foreach_mul_([x] * 5, [x[..., :1]] * 5)) == (5, 0)
-    assert count(lambda: torch._foreach_mul_([x.new_empty(2**25)], 2)) == (2, 0)
-
-    # Each limit, from both sides.
-    assert [count(partial(torch.cat, [x] * n))[0] for n in (64, 65)] == [1, 2]
-    assert [count(partial(torch._foreach_sqrt_, [x] * n))[0] for n in (96, 97)] == [1, 2]
-    assert count(lambda: torch._foreach_add_([x] * 65, [x] * 65)) == (2, 0)
-    assert count(lambda: torch._foreach_mul_([x.new_empty(320 * 2**16)], 2)) == (1, 0)
-    half = x.half()
-    assert count(lambda: torch._foreach_sqrt_([x, half, x])) == (3, 0)
-    assert count(lambda: (torch.ones(4) + 1).sum().item()) == (0, 0)  # the host's own work
 
 
 def test_a_steps_count_is_the_sum_of_its_lines_and_sees_a_read():

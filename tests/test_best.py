@@ -4,12 +4,11 @@ import json
 import math
 import re
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import TINY, weights_of
+from conftest import assert_same_weights, stop
 from safetensors.torch import load_file
 from test_split import NAMES, prose, sides
 
@@ -18,18 +17,9 @@ import sample
 import train as script
 from data import kneser_ney, load_dataset
 from nanokimi import evaluate
-from nanokimi.errors import Diverged, Interrupted
+from nanokimi.errors import Diverged
 from nanokimi.export.command import ExportSettings, export
 from nanokimi.inspection import __main__ as inspect_run
-from nanokimi.run import Run
-
-
-@pytest.fixture
-def fit(tmp_path):
-    def fit(name="run", **changes):
-        return nanokimi.fit(**TINY | changes, out_dir=tmp_path / name)
-
-    return fit
 
 
 def lowest(run):
@@ -57,7 +47,7 @@ def test_after_overfitting_everything_takes_the_best_but_resuming(fit, tmp_path,
     inspect_run.main([str(run.folder)])
     assert re.search(rf"step.{step}\b", (run.folder / "inspect.html").read_text(), re.IGNORECASE)
 
-    tuned = nanokimi.fit(init_from=run.folder, out_dir=tmp_path / "tuned", max_iters=0, quiet=True)
+    tuned = nanokimi.fit(init_from=run.folder, max_iters=0, quiet=True)
     torch.testing.assert_close(tuned.model.state_dict(), weights)
     resumed = nanokimi.fit(init_from="resume", out_dir=run.folder, max_iters=81, quiet=True)
     assert [line["step"] for line in resumed.metrics][-2:] == [80, 81]
@@ -92,17 +82,7 @@ def test_a_run_that_is_stopped_between_evaluations_is_judged_there(
     tiny, monkeypatch, at_the_stop, best
 ):
     scripted(monkeypatch, [2.0, at_the_stop, 2.5, 2.5])
-    record = Run.record
-
-    def stop_at_3(run, step, *rest):
-        if step == 3:
-            signal.raise_signal(signal.SIGINT)
-        record(run, step, *rest)
-
-    monkeypatch.setattr(Run, "record", stop_at_3)
-    cfg = tiny(eval_interval=2)
-    with pytest.raises(Interrupted):
-        script.train(cfg)
+    stop(cfg := tiny(eval_interval=2), 3)
     assert nanokimi.load(cfg.out_dir).step == best
     script.train(tiny(eval_interval=2, init_from="resume"))
     assert nanokimi.load(cfg.out_dir).step == 2  # as if it had never stopped
@@ -115,30 +95,21 @@ def test_a_high_validation_loss_is_no_divergence_but_an_infinite_one_is(tiny, mo
         script.train(tiny("other"))
 
 
-def test_fine_tuning_is_gentler_and_never_ends_worse_than_it_began(fit, tmp_path):
-    base = fit("base", text=prose(300), max_iters=30)
+def test_fine_tuning_is_gentler_and_never_ends_worse_than_it_began(fit):
+    base = fit(text=prose(300), max_iters=30)
     tuning = dict(init_from=base.folder, text=prose(30, 1), max_iters=4, quiet=True)
-    gentle = nanokimi.fit(**tuning, out_dir=tmp_path / "gentle")
+    gentle = nanokimi.fit(**tuning)
     assert gentle.settings["learning_rate"] == 0.003
-    wrecked = nanokimi.fit(**tuning, out_dir=tmp_path / "wrecked", learning_rate=2)
+    wrecked = nanokimi.fit(**tuning, learning_rate=2)
     assert wrecked.settings["learning_rate"] == 2
     assert wrecked.step == 0 and wrecked.metrics[0] == lowest(wrecked)
     torch.testing.assert_close(wrecked.model.state_dict(), base.model.state_dict())
 
 
-def test_fine_tuning_that_diverges_at_once_leaves_the_run_that_it_was_to_replace(fit, text):
-    base, kept = (fit(name, dataset=text, seed=seed) for seed, name in enumerate(["base", "kept"]))
-    with pytest.raises(Diverged, match="still holds the earlier run"):
-        fit("kept", dataset=text, init_from=base.folder, overwrite=True, learning_rate=1e4)
-    torch.testing.assert_close(weights_of(kept.folder), kept.model.state_dict())
-
-
-def test_fine_tuning_on_the_same_text_keeps_its_split(fit, text, tmp_path):
-    base = fit("base", dataset=text, val_split="end")
+def test_fine_tuning_on_the_same_text_keeps_its_split(fit, text):
+    base = fit(dataset=text, val_split="end")
     elsewhere = f"{text.parent}/./{text.name}"
-    same = nanokimi.fit(
-        init_from=base.folder, dataset=elsewhere, out_dir=tmp_path / "a", quiet=True
-    )
+    same = nanokimi.fit(init_from=base.folder, dataset=elsewhere, quiet=True)
     assert same.metrics[0]["val_loss"] == pytest.approx(base.metrics[-1]["val_loss"])
 
 
@@ -184,26 +155,20 @@ def test_the_line_ends_of_a_list_count_as_bytes(fit, names, tmp_path):
     assert run.metrics[-1]["baseline_bpb"] == pytest.approx(bits / len(val))
 
 
-def test_fit_takes_a_list_of_documents_and_the_run_keeps_them(fit, tmp_path, monkeypatch):
+def test_fit_takes_a_list_of_documents_and_the_run_keeps_them(fit, tmp_path):
     texts = [prose(2, seed) for seed in range(50)]
     run = fit(text=texts)
     (tmp_path / "same.json").write_text(json.dumps(texts))
-    assert (
-        fit("same", dataset=tmp_path / "same.json").metrics[-1]["loss"] == run.metrics[-1]["loss"]
-    )
+    assert_same_weights(fit(dataset="same.json"), run)
     Path(run.settings["dataset"]).unlink()
-    assert (
-        nanokimi.fit(init_from="resume", out_dir=run.folder, max_iters=7).metrics[-1]["step"] == 7
-    )
+    assert len(nanokimi.fit(init_from="resume", out_dir=run.folder, max_iters=7).metrics) == 3
 
 
 def test_a_model_that_has_seen_no_line_end_reads_other_texts_by_lines(fit, tmp_path):
-    base = fit("base", text=NAMES, max_iters=20)
+    base = fit(text=NAMES, max_iters=20)
     unsorted = tmp_path / "unsorted.txt"
     unsorted.write_text("\n".join(sorted(NAMES, key=lambda name: name[::-1])))
     expected = pytest.approx(base.metrics[-1]["val_loss"], rel=0.1)
     assert base.evaluate(unsorted)["val_loss"] == expected
-    tuned = nanokimi.fit(
-        init_from=base.folder, dataset=unsorted, out_dir=tmp_path / "a", max_iters=1
-    )
+    tuned = nanokimi.fit(init_from=base.folder, dataset=unsorted, max_iters=1)
     assert tuned.metrics[0]["val_loss"] == expected

@@ -8,8 +8,17 @@ import prodigyopt
 import pytest
 import schedulefree
 import torch
-from conftest import TINY, build_model, build_optimizer, command, optimizer_of, weights_of
-from stopping import stopped_and_resumed
+from conftest import (
+    TINY,
+    assert_resumes_exactly,
+    assert_same_weights,
+    build_model,
+    build_optimizer,
+    built,
+    command,
+    optimizer_of,
+    weights_of,
+)
 
 import nanokimi
 import train
@@ -103,11 +112,6 @@ def package(tmp_path, monkeypatch):
     sys.modules.pop("theirs", None)
 
 
-def built(cfg):
-    model = build_model(cfg, 20)
-    return model, build_optimizer(model, cfg)
-
-
 def test_each_expert_is_a_matrix_of_its_own_and_a_filter_stays_whole(tiny):
     stack = torch.nn.Parameter(torch.zeros(3, 4, 5))
     stack.grad = torch.randn(3, 4, 5) * torch.tensor([1, 10, 100]).view(3, 1, 1)
@@ -131,13 +135,9 @@ def test_a_matrix_rule_leaves_the_rest_to_adamw(tiny, name, args, everything):
     assert held == set(model.parameters()) - (set() if everything else rest)
 
 
-def test_the_schedule_reaches_groups_of_its_own_making(tiny):
-    def trained(name):
-        cfg = tiny(name, optimizer=f"theirs.{name}", adamw_learning_rate=0.3)
-        train.train(cfg)
-        return checkpoint.find(cfg.out_dir).weights()
-
-    torch.testing.assert_close(trained("Regrouping"), trained("Plain"))
+def test_the_schedule_reaches_groups_of_its_own_making(fit):
+    runs = [fit(optimizer=f"theirs.{x}", adamw_learning_rate=0.3) for x in ("Regrouping", "Plain")]
+    assert_same_weights(*runs, atol=1e-6)
 
 
 def test_the_settings_reach_it_or_get_a_note(tiny, capsys):
@@ -165,6 +165,7 @@ def test_the_settings_reach_it_or_get_a_note(tiny, capsys):
         ("theirs.NoRate", {}, "unexpected keyword argument 'lr'"),
         ("theirs.Needy", {}, "missing 1 required.*'steps'"),
         ("theirs.Broken", {}, "Broken cannot start .KeyError: 'oops'"),
+        ("theirs.NoZeros", {}, "cannot start .AssertionError: all zero"),
         ("theirs.Normalized", {}, "add --optimizer_args.all_parameters=false"),
         ("theirs.Objects", {}, "cannot save .*helper"),
         ("prodigyopt.Prodigy", {"d0": -1}, "Invalid d0"),
@@ -174,11 +175,6 @@ def test_what_cannot_train_is_explained_by_the_first_step(tiny, name, args, mess
     with pytest.raises(UserError, match=message):
         train.train(tiny(optimizer=name, optimizer_args=args))
     assert not getattr(sys.modules.get("theirs"), "calls", [])
-
-
-def test_a_failure_on_the_models_own_gradients_is_explained_too(tiny):
-    with pytest.raises(UserError, match="cannot start .AssertionError: all zero"):
-        train.train(tiny(optimizer="theirs.NoZeros"))
 
 
 def test_a_library_compiles_only_if_the_run_does(tiny):
@@ -210,11 +206,7 @@ def test_ranks_draw_the_same_random_numbers_in_a_step(tiny, monkeypatch):
     ],
 )
 def test_resuming_is_exact(tiny, name, changes):
-    whole = tiny("whole", optimizer=name, **changes)
-    parted = tiny("parted", optimizer=name, eval_interval=2, **changes)
-    assert stopped_and_resumed(parted, after=3)["val_loss"] == train.train(whole)["val_loss"]
-    expected = weights_of(whole.out_dir)
-    torch.testing.assert_close(weights_of(parted.out_dir), expected, rtol=0, atol=0)
+    assert_resumes_exactly(tiny(optimizer=name, eval_interval=2, **changes))
 
 
 @pytest.mark.parametrize(
@@ -257,7 +249,7 @@ def test_fine_tuning_shows_it_the_loaded_weights(tiny):
     second = tiny(optimizer="theirs.Unruly", init_from=first.out_dir, max_iters=1)
     train.train(second)
     saved = checkpoint.find(second.out_dir).tensors("optimizer").read_all()
-    head = weights_of(first.out_dir)["head.weight"]
+    head = weights_of(first)["head.weight"]
     assert any(value.equal(head) for key, value in saved.items() if key.endswith("start"))
 
 

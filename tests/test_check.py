@@ -4,9 +4,9 @@ import cuda_stand_in
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import Operations
 from conftest import k2 as model
 from torch.torch_version import TorchVersion
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from config.models import k3
 from nanokimi import check, device, paths
@@ -83,17 +83,10 @@ def test_an_apple_gpu_gets_half_precision_only_where_it_is_causal(monkeypatch, v
 
 def test_sampling_k3_makes_no_outer_product_by_bmm():
     """On CUDA, torch gives those to Triton, which needs a C compiler."""
-    inner_sizes = []
-
-    class Products(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if func.overloadpacket is torch.ops.aten.bmm:
-                inner_sizes.append(args[0].size(2))
-            return func(*args, **kwargs or {})
-
     k3_model = k3.Model(k3.ModelConfig(vocab_size=9)).eval()
     cache = [[], []]
-    with torch.no_grad(), Products():
+    with torch.no_grad(), Operations() as operations:
         k3_model(torch.tensor([[1, 2]]), cache=cache)
         k3_model(torch.tensor([[3]]), cache=cache)
-    assert min(inner_sizes) > 1
+    products = [x for x in operations.seen if x.func.overloadpacket is torch.ops.aten.bmm]
+    assert min(product.args[0].size(2) for product in products) > 1

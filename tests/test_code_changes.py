@@ -6,7 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TINY, command, contents, edited_model, script, weights_of
+from conftest import (
+    ROOT,
+    TINY,
+    assert_same_weights,
+    command,
+    contents,
+    edited_model,
+)
 
 import nanokimi
 import sample
@@ -89,7 +96,7 @@ def test_resuming_stops_and_both_ways_on_work(run, tmp_path, capsys):
     assert contents(run) == before
 
     resume(run, model=run / "code" / "mine.py")
-    torch.testing.assert_close(weights_of(run), weights_of(unedited), rtol=0, atol=0)
+    assert_same_weights(run, unedited)
 
     resume(accepting, accept_code_change=True)
     assert "relu" in (accepting / "code-2" / "mine.py").read_text()
@@ -145,14 +152,3 @@ def test_a_setting_that_a_user_adds_may_change_and_one_that_is_gone_is_named(run
     nanokimi.load(run)
     assert "z_loss=0.2" in capsys.readouterr().err
     assert resume(run, max_iters=9, accept_code_change=True)["step"] == 9
-
-
-def test_an_edit_to_model_py_itself_is_noticed(tiny, tmp_path):
-    cfg = tiny()
-    train(cfg)
-    clone = tmp_path / "clone"
-    skip = shutil.ignore_patterns(".*", "tests", "docs", "out", "build", "*venv*")
-    shutil.copytree(ROOT, clone, ignore=skip)
-    shutil.copy(edited_model(tmp_path, *RELU_SQUARED), clone / "model.py")
-    done = script(clone / "sample.py", "--out_dir", cfg.out_dir, "--max_new_tokens=1")
-    assert done.returncode == 1 and f"--model={Path(cfg.out_dir, 'code/model.py')}" in done.stderr

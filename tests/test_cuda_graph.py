@@ -1,19 +1,16 @@
 """--cuda_graph, with a stand-in for CUDA, and the clock that leaves compiling out."""
 
 import random
-import time
-from pathlib import Path
 
 import cuda_stand_in
 import pytest
 import torch
-from conftest import TINY, build_model, command, weights_of, world_of
+from conftest import assert_same_run, build_model, lines_of, world_of
 from conftest import k2 as model
 from conftest import optimizer_py as optimizer
 
 from nanokimi import scale
 from nanokimi.errors import UserError
-from nanokimi.run.metrics import read_metrics
 from nanokimi.scale import graphs
 from nanokimi.settings.checks import with_widths
 from train import train
@@ -38,14 +35,6 @@ def create(params, lr, weight_decay):
 @pytest.fixture
 def cuda(monkeypatch):
     return cuda_stand_in.install(monkeypatch)
-
-
-def assert_same_run(cfg, other):
-    torch.testing.assert_close(weights_of(cfg.out_dir), weights_of(other.out_dir), rtol=0, atol=0)
-    lines = [
-        [x | {"train_seconds": 0} for x in read_metrics(Path(c.out_dir))] for c in (cfg, other)
-    ]
-    assert lines[0] == lines[1]
 
 
 def with_and_without(tiny, **settings):
@@ -130,11 +119,7 @@ def test_a_weight_that_moves_to_new_memory_ends_the_replays(tiny, cuda, capsys, 
 
 
 def test_sparse_gradients_are_left_to_eager_passes(tiny, cuda, capsys):
-    settings = dict(TINY, dataset=tiny().dataset, model="speedrun", ngram_rows=64, max_iters=2)
-    eager = command(**settings, out_dir=tiny("eager").out_dir)
-    graphed = command(**settings, out_dir=tiny("graphed").out_dir, cuda_graph=True)
-    train(eager), train(graphed)
-    assert_same_run(graphed, eager)
+    with_and_without(tiny, model="speedrun", ngram_rows=64, max_iters=2)
     assert "without cuda_graph: sparse gradients" in capsys.readouterr().err
 
 
@@ -180,22 +165,20 @@ def test_one_line_says_where_it_has_no_effect(tiny, capsys, monkeypatch):
     assert not graphs.if_asked_for(world) and "torchrun" in capsys.readouterr().err
 
 
-def test_a_step_that_compiles_counts_as_the_median_one(tiny, monkeypatch, capsys):
+def test_a_step_that_compiles_counts_as_the_median_one(tiny, clock, monkeypatch, capsys):
     """On a pretend clock, a pass costs 1, and the first of each shape 1000."""
-    costs, compiled = [], set()
-    real_forward = model.Kimi.forward
+    compiled, real_forward = set(), model.Kimi.forward
 
     def forward(self, idx, *args):
         if self.training and torch.is_grad_enabled():
-            costs.append(1 if idx.shape in compiled else 1000)
+            clock.now += 1 if idx.shape in compiled else 1000
             compiled.add(idx.shape)
         return real_forward(self, idx, *args)
 
-    monkeypatch.setattr(time, "perf_counter", lambda: sum(costs))
     monkeypatch.setattr(model.Kimi, "forward", forward)
     monkeypatch.setattr(model.Kimi, "compile", lambda self: None)
     cfg = tiny(max_iters=17, short_context_fraction=0.8, eval_interval=1, compile=True, quiet=False)
-    assert train(cfg)["train_seconds"] == 17 and sum(costs) == 2015
-    seconds = [line["train_seconds"] for line in read_metrics(Path(cfg.out_dir))]
+    assert train(cfg)["train_seconds"] == 17 and clock.now == 2015
+    seconds = [line["train_seconds"] for line in lines_of(cfg)]
     assert seconds == sorted(seconds) and seconds[11] == 12
     assert capsys.readouterr().err.count("compiling") == 1

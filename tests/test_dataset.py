@@ -5,26 +5,26 @@ import json
 import os
 import pickle
 import random
-import subprocess
-import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from conftest import python
 
 import data as package
-from data import Tokenizer, all_tokens, dataset_for
+from data import Tokenizer, all_tokens
 from data import dataset as module
 from data.documents import Corpus
 from data.text import load_text
 from data.tokenizer import byte_tokenizer
 from nanokimi.errors import UserError
+from nanokimi.export import ExportSettings, export
+from train import train
 
 WORDS = ["the", "cat", "sat", "naïve", "天地", "🙂", "42", "<|endoftext|>!", "\n", "  ", "it's,"]
 TEXT = " ".join(random.Random(0).choices(WORDS, k=20_000))  # more than one chunk
@@ -54,11 +54,6 @@ def json_lines(*texts: str) -> str:
 
 def text_of(dataset) -> str:
     return dataset.tokenizer.decode([*dataset.train, *dataset.val])
-
-
-def python(code: str, *arguments: str, **env: str) -> subprocess.CompletedProcess:
-    command, root = [sys.executable, "-c", code, *arguments], Path(__file__).parents[1]
-    return subprocess.run(command, cwd=root, env=os.environ | env, capture_output=True, text=True)
 
 
 @every_tokenizer
@@ -161,17 +156,13 @@ def test_too_little_text_is_refused(write, tmp_path, name):
     assert text_of(load_dataset(write("ab"), name)) == "ab"
 
 
-@pytest.mark.parametrize(
-    ("name", "size", "message"),
-    [
-        ("gpt4", 1024, "--tokenizer=gpt4.*gpt2"),
-        ("bpe", 256, "=256"),
-        ("bpe", 10**12, "--vocab_size"),
-    ],
-)
-def test_bad_settings_are_named(write, name, size, message):
-    with pytest.raises(UserError, match=message):
-        load_dataset(write(TEXT), name, size)
+EMPTY = [(name, "") for name in ("tokenizer", "text_field", "encoding", "documents", "val_split")]
+
+
+@pytest.mark.parametrize("name, value", [("vocab_size", 256), ("vocab_size", 10**12), *EMPTY])
+def test_bad_settings_are_named(write, name, value):
+    with pytest.raises(UserError, match=f"--{name}"):
+        load_dataset(write(TEXT), **{"tokenizer": "bpe", name: value})
 
 
 def test_any_locale_reads_the_same_and_nothing_heavy_is_imported(write, tmp_path):
@@ -181,9 +172,8 @@ def test_any_locale_reads_the_same_and_nothing_heavy_is_imported(write, tmp_path
         "import sys, data; print(data.load_dataset(sys.argv[1], val_split='end').fingerprint);"
         "assert not {'torch', 'tiktoken', 'rustbpe'} & set(sys.modules)"
     )
-    done = python(
-        code, str(tmp_path / "folder"), LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0"
-    )
+    ascii_only = dict(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    done = python("-c", code, tmp_path / "folder", env=ascii_only)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.strip() == load_dataset(str(tmp_path / "folder")).fingerprint
 
@@ -280,7 +270,7 @@ def test_a_killed_preparation_is_started_again(write, cache):
         encode = data.Tokenizer._encode_piece
         data.Tokenizer._encode_piece = lambda t, s: encode(t, s) if len(s) > 60000 else os._exit(9)
         data.load_dataset(sys.argv[1], val_split="end")"""
-    assert python(code, write(TEXT)).returncode == 9
+    assert python("-c", code, write(TEXT)).returncode == 9
     assert next(cache.rglob("train.bin")).stat().st_size > 0
     assert text_of(load_dataset(write(TEXT))) == TEXT
 
@@ -327,9 +317,7 @@ def test_a_nanogpt_folder_takes_only_its_own_vocabulary(nanogpt, write):
 def test_a_nanogpt_folder_without_meta_is_gpt2(nanogpt, monkeypatch):
     char, gpt2 = load_dataset(str(nanogpt)).tokenizer, Tokenizer("gpt2", [b"x"] * 50257)
     (nanogpt / "meta.pkl").unlink()
-    monkeypatch.setattr(
-        "data.nanogpt.load_gpt2", Mock(side_effect=[gpt2])
-    )  # a ready one needs no other
+    monkeypatch.setattr("data.nanogpt.load_gpt2", Mock(side_effect=[gpt2]))  # needed only once
     for tokenizer in ("byte", gpt2):
         assert load_dataset(str(nanogpt), tokenizer).tokenizer is gpt2
     with pytest.raises(UserError, match="another vocabulary"):
@@ -371,22 +359,6 @@ def test_a_damaged_nanogpt_folder_is_named(nanogpt, name, content, message):
         load_dataset(str(nanogpt))
 
 
-def settings(dataset, **changes):
-    defaults = dict(tokenizer="byte", vocab_size=1024, encoding="auto", text_field="text")
-    defaults |= dict(documents="auto", val_split="spread")
-    return SimpleNamespace(dataset=str(dataset), **defaults | changes)
-
-
-def test_files_and_documents_are_counted_and_the_cache_remembers(write, tmp_path, monkeypatch):
-    write(json_lines("one", "", "two"), "folder/a.jsonl")
-    write(TEXT, "folder/b.txt")  # the split runs through this one
-    write("\0" * 99, "folder/c.png")
-    for _ in range(2):
-        data = load_dataset(str(tmp_path / "folder"))
-        assert (data.text.n_files, data.text.n_documents) == (2, 3)
-        monkeypatch.setattr(Corpus, "read", Mock(side_effect=AssertionError("read again")))
-
-
 def test_all_tokens_is_the_whole_text_unsplit_and_in_order(write, nanogpt):
     def tokens(path, tokenizer):
         return all_tokens(path, tokenizer, "auto", "text", "auto").val.tolist()
@@ -401,17 +373,8 @@ def test_all_tokens_is_the_whole_text_unsplit_and_in_order(write, nanogpt):
         tokens(write(""), byte)
 
 
-@pytest.mark.parametrize("name", ["text_field", "encoding", "tokenizer", "documents", "val_split"])
-def test_an_empty_setting_is_refused(write, name):
-    with pytest.raises(UserError, match=f"--{name}"):
-        dataset_for(settings(write(TEXT), **{name: ""}))
-
-
 @pytest.mark.parametrize("out_dir", [".", "out/run"])
 def test_a_dataset_does_not_grow_by_what_nanokimi_writes_in_it(tiny, text, monkeypatch, out_dir):
-    from nanokimi.export.command import ExportSettings, export
-    from train import train
-
     monkeypatch.chdir(text.parent)  # which holds the cache too
     Path("code").mkdir()
     Path("code/mine.py").write_text("print('not the copy that a run keeps')")

@@ -1,26 +1,21 @@
 """Every edit takes effect, or the opening lines name what overrides it."""
 
 import os
+import re
 import shutil
-import subprocess
 import sys
 
 import pytest
 import torch
-from conftest import ROOT, TINY, configured, edited_model, edited_optimizer, flags
+from conftest import ROOT, TINY, configured, edited_model, edited_optimizer, flags, python, write
 
 import nanokimi
 from nanokimi import loader
-from nanokimi.plugins import optimizers
 
 
 @pytest.fixture
-def weights(text, tmp_path):
-    def weights(**changes):
-        values = TINY | dict(dataset=text, out_dir=tmp_path / "run", overwrite=True) | changes
-        return nanokimi.fit(**values).model.state_dict()
-
-    return weights
+def weights(fit):
+    return lambda **changes: fit(**changes).model.state_dict()
 
 
 @pytest.mark.parametrize(
@@ -28,25 +23,16 @@ def weights(text, tmp_path):
     [
         ("ns_steps: int = 5", "ns_steps: int = 1", dict(ns_steps=1)),
         ("nesterov: bool = True", "nesterov: bool = False", dict(nesterov=False)),
-        (
-            'Coefficients = "jordan"',
-            'Coefficients = "polar_express"',
-            dict(ns_coefficients="polar_express"),
-        ),
+        ('nts = "jordan"', 'nts = "polar_express"', dict(ns_coefficients="polar_express")),
         ("momentum: float = 0.95", "momentum: float = 0.5", dict(momentum=0.5)),
         ("lr: float = 1e-3", "lr: float = 0.05", dict(learning_rate=0.05)),
         ("= (0.9, 0.95)", "= (0.9, 0.5)", dict(beta2=0.5)),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_default_in_a_copy_of_optimizer_py_acts_as_its_flag(weights, tmp_path, old, new, setting):
     edited = weights(optimizer=edited_optimizer(tmp_path, old, new))
     torch.testing.assert_close(edited, weights(**setting), rtol=0, atol=0)
     assert not torch.equal(edited["head.weight"], weights()["head.weight"])
-
-
-def test_the_unedited_defaults_leave_train_pys_in_place():
-    assert not optimizers.own_defaults(optimizers.rule_for("muon")).keys() & optimizers.UNTUNED
 
 
 def test_what_overrides_an_edited_default_is_named(weights, tmp_path, capsys):
@@ -56,16 +42,7 @@ def test_what_overrides_an_edited_default_is_named(weights, tmp_path, capsys):
     assert "overridden your defaults give way to n_layer=2 (not 3)" in capsys.readouterr().out
 
 
-def python(folder, *arguments, **env):
-    env = os.environ | {"OMP_NUM_THREADS": "1"} | env
-    done = subprocess.run(
-        [sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def test_an_edit_to_model_py_after_its_import_trains_and_is_stored(text, tmp_path):
+def test_an_edit_to_model_py_after_its_import_trains_is_stored_and_is_noticed(text, tmp_path):
     skip = shutil.ignore_patterns(".*", "tests", "docs", "out", "__pycache__", "*venv*")
     clone = shutil.copytree(ROOT, tmp_path / "clone", ignore=skip)
     program = f"""
@@ -76,19 +53,21 @@ for old, new in [("std: float = 0.2", "std: float = 0.002"), ("float = 0.002", "
     run = nanokimi.fit(**{TINY | {"max_iters": 0}}, dataset={str(text)!r})
     assert (run.folder / "code/model.py").read_text() == file.read_text()
     print(run.model.embed.weight.std().item())
+file.write_text(file.read_text().replace("self.embed(idx)", "-self.embed(idx)"))
+nanokimi.load(run.folder)
 """
-    sizes = list(map(float, python(clone, "-c", program).split()))
-    assert sizes == pytest.approx([0.002, 20], rel=0.2)
+    done = python("-c", program, cwd=clone)
+    assert list(map(float, done.stdout.split())) == pytest.approx([0.002, 20], rel=0.2), done.stderr
+    assert re.search(r"code has changed.*--model=\S+code.model\.py", done.stderr)
 
 
 def test_a_copy_of_the_scripts_trains_the_model_py_beside_it(text, tmp_path):
     for name in ("train.py", "optimizer.py"):
         shutil.copy(ROOT / name, tmp_path)
-    os.rename(
-        edited_model(tmp_path, "std: float = 0.2", "std: float = 20.0"), tmp_path / "model.py"
-    )
+    mine = edited_model(tmp_path, "std: float = 0.2", "std: float = 20.0")
+    os.rename(mine, tmp_path / "model.py")
     values = TINY | dict(dataset=text, out_dir="run", max_iters=0)
-    python(tmp_path, "train.py", *flags(**values), PYTHONPATH=str(ROOT))
+    assert python("train.py", *flags(**values), cwd=tmp_path).returncode == 0
     assert nanokimi.load(tmp_path / "run").model.embed.weight.std() > 10
 
 
@@ -106,8 +85,7 @@ FILES = {
 
 def test_a_plug_ins_local_files_are_kept_and_run_again_after_an_edit(tmp_path):
     for name, source in FILES.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(source)
+        write(tmp_path / name, source)
     mine = loader.load(tmp_path / "mine.py")
     assert mine.total() == 112 and loader.load(tmp_path / "mine.py") is mine
     assert loader.files_of(mine) == {tmp_path / name: FILES[name].encode() for name in FILES}
@@ -166,10 +144,3 @@ def test_a_plug_ins_patch_of_model_py_stays_with_it(tmp_path, monkeypatch, patch
     (tmp_path / "mine.py").write_text(f"import model\n{patch} = None\n")
     assert eval(patch, vars(loader.load(tmp_path / "mine.py"))) is None
     assert eval(patch, {"model": loader.top_level("model")}) is not None
-
-
-def test_a_pickled_model_and_optimizer_load_in_another_process(tmp_path):
-    model = nanokimi.Kimi(nanokimi.ModelConfig(vocab_size=9))
-    torch.save([model, nanokimi.create_optimizer(model)], tmp_path / "both.pt")
-    program = "import torch; print(torch.load('both.pt', weights_only=False)[0].config.vocab_size)"
-    assert python(tmp_path, "-c", program, PYTHONPATH=str(ROOT)) == "9\n"

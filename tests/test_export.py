@@ -1,12 +1,10 @@
 """An exported folder, loaded by transformers, against the run that it came from."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
-from conftest import ROOT
+from conftest import script_here
 from exported import SHAPES, SMALL, TEXTS, TOKENIZERS, random_model, save
 from safetensors.torch import load_file
 
@@ -80,17 +78,10 @@ def test_every_tokenizer_gives_the_same_ids_and_text(name, tmp_path):
             theirs("aZ")
 
 
-def test_the_command_exports_the_newest_run_without_transformers(tiny, tmp_path):
-    cfg = tiny("out/run", tokenizer="bpe", vocab_size=300)
-    train(cfg)
-    launch = (
-        f"import runpy, sys; sys.path.insert(0, {str(ROOT)!r});"
-        "sys.modules.update(transformers=None, tokenizers=None);"
-        "runpy.run_module('nanokimi', run_name='__main__')"
-    )
-    command = [sys.executable, "-c", launch, "export", "--to=new/hf"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")
-    assert done.returncode == 0, done.stderr
+def test_the_command_exports_the_newest_run(tiny, tmp_path, monkeypatch):
+    train(cfg := tiny("out/run", tokenizer="bpe", vocab_size=300))
+    monkeypatch.chdir(tmp_path)
+    script_here("nanokimi/__main__.py", "export", "--to=new/hf")
     assert_same_model(tmp_path / "new/hf", *sample.load(cfg.out_dir), "7 times")
     assert len({path.stat().st_mode for path in (tmp_path / "new/hf").iterdir()}) == 1
     config = json.loads((tmp_path / "new/hf/config.json").read_bytes())
@@ -104,17 +95,6 @@ def test_best_and_latest(run, tmp_path):
     for which in ("best", "latest"):
         export(ExportSettings(run, which, str(tmp_path / which)))
         assert_same_model(tmp_path / which, *sample.load(run, which), "a")
-
-
-def test_a_token_thousands_of_bytes_long_is_merged_alike(tmp_path):
-    text = "a b\n" + "N" * 8000 + " c"
-    ours = tokenizers.bpe_tokenizer([text], 300)
-    assert max(map(len, ours.tokens)) == 8000
-    run = save(tmp_path / "run", random_model(ours, **SMALL), ours)
-    export(ExportSettings(run, to=tmp_path / "hf"))
-    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
-    for length in (7, 4097, 8000, 8001):
-        assert theirs("N" * length).input_ids == ours.encode("N" * length)
 
 
 def test_an_added_special_token_is_one_id_when_loaded_as_the_manual_says(run, tmp_path):

@@ -7,7 +7,7 @@ from dataclasses import asdict
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ROOT, TINY
+from conftest import ROOT
 from conftest import k2 as model_py
 from exported import SMALL, random_model, save
 
@@ -15,8 +15,7 @@ from data import tokenizer as tokenizers
 from nanokimi.errors import UserError
 from nanokimi.export import ExportSettings, export
 from nanokimi.run import checkpoint, probe
-from nanokimi.settings.training import configure
-from train import Settings, train
+from train import train
 
 BYTES = tokenizers.byte_tokenizer()
 
@@ -42,13 +41,6 @@ def assert_refused(run, tmp_path, cause):
     assert not list(tmp_path.glob("*refused*"))
 
 
-def train_model(name, text, run):
-    values = {key: value for key, value in TINY.items() if key != "n_experts"}
-    values |= dict(model=str(name), dataset=str(text), out_dir=str(run))
-    train(configure(Settings, [], values))
-    return run
-
-
 def test_a_run_with_another_activation_is_refused_after_the_code_is_restored(
     tiny, tmp_path, monkeypatch
 ):
@@ -66,19 +58,19 @@ def test_a_stock_run_exports_alike_while_the_code_is_edited(tiny, tmp_path, monk
     assert exported_files(tmp_path / "run", tmp_path / "during") == before
 
 
-def test_a_copy_of_model_py_exports_and_is_never_run(text, tmp_path):
+def test_a_copy_of_model_py_exports_and_is_never_run(fit, tmp_path):
     copy = shutil.copy(ROOT / "model.py", tmp_path / "mine.py")
-    run = train_model(copy, text, tmp_path / "run")
+    run, stock = fit(model=copy).folder, fit().folder
     assert list(run.rglob("mine.py"))
     for path in [copy, *run.rglob("*.py")]:
         path.write_text("raise SystemExit('export ran this file')")
-    stock = train_model("k2", text, tmp_path / "stock")
     assert exported_files(run, tmp_path / "a") == exported_files(stock, tmp_path / "b")
 
 
-def test_another_architecture_is_refused_by_name(text, tmp_path):
-    run = train_model("gpt2", text, tmp_path / "run")
-    assert_refused(run, tmp_path, "model=gpt2, which is not DeepSeek-V3")
+@pytest.mark.parametrize("model", ["gpt2", "k3", "speedrun"])
+def test_another_architecture_is_refused_by_name(fit, model, tmp_path):
+    run = fit(model=model, max_iters=0, **({"ngram_rows": 9} if model == "speedrun" else {}))
+    assert_refused(run.folder, tmp_path, f"model={model}, which is not DeepSeek-V3")
 
 
 def add_a_gate(model):

@@ -23,25 +23,6 @@ def contents(folder):
     return {p.relative_to(folder): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
 
 
-def test_only_a_new_or_empty_folder_is_written(run, tmp_path, monkeypatch):
-    for name in ("empty", "here"):
-        (tmp_path / name).mkdir()
-    (tmp_path / "here/.hidden").write_text("mine")
-    (tmp_path / "file").write_text("mine")
-    monkeypatch.chdir(tmp_path / "here")
-    export(ExportSettings(run, to="../empty"))
-    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
-    assert tmp_path / "empty/model.safetensors" in before
-    for to in ("../empty", "../file", "../file/under", run, ""):
-        with pytest.raises(UserError, match="--to"):
-            export(ExportSettings(run, to=to))
-    with pytest.raises(UserError, match=r"holds \.hidden"):
-        export(ExportSettings(run, to="."))
-    with pytest.raises(UserError, match="there is no run nowhere"):
-        export(ExportSettings("nowhere", to="hf"))
-    assert before == {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
-
-
 @pytest.mark.parametrize("to", ["private", "."])
 def test_an_empty_folder_is_filled_and_not_replaced(to, run, tmp_path, monkeypatch):
     folder = tmp_path / "private"
@@ -69,38 +50,20 @@ def test_a_failed_export_leaves_nothing(error, to, run, tmp_path, monkeypatch):
     assert set(tmp_path.rglob("*")) == before
 
 
-@pytest.mark.parametrize(
-    "to",
-    [
-        "",
-        "  ",
-        "file",
-        "file/under",
-        "file/m.gguf",
-        "m.gguf",
-        "to.gguf",
-        "full",
-        "x" * 300,
-        "caf\udce9",
-    ],
-    ids=ascii,
-)
+TAKEN = ["file", "file/under", "file/m.gguf", "m.gguf", "to.gguf", "full", "."]
+
+
+@pytest.mark.parametrize("to", [*TAKEN, "", "  ", "x" * 300, "caf\udce9"], ids=ascii)
 def test_a_bad_destination_is_refused_before_the_run_is_read(to, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("full").mkdir()
-    for name in ("file", "m.gguf", "full/config.json"):
+    for name in ("file", "m.gguf", "full/.hidden"):
         Path(name).write_text("mine")
     Path("to.gguf").symlink_to("file")
     before = contents(tmp_path)
     with pytest.raises(UserError, match="--to"):
         export(ExportSettings("nowhere", to=to))
     assert contents(tmp_path) == before
-
-
-@pytest.mark.parametrize("checkpoint", ["", "last"])
-def test_an_unknown_checkpoint_is_refused(checkpoint, run, tmp_path):
-    with pytest.raises(UserError, match="latest or best"):
-        export(ExportSettings(run, checkpoint, str(tmp_path / "hf")))
 
 
 def test_nothing_is_written_among_the_checkpoints(run, tmp_path):

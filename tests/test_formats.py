@@ -13,7 +13,8 @@ import zipfile
 import pyarrow
 import pyarrow.parquet
 import pytest
-from test_sources import documents, skipped, write
+from conftest import write
+from test_sources import documents, skipped
 
 from data import formats
 from nanokimi.errors import UserError
@@ -77,29 +78,15 @@ def test_every_form_gives_the_same_documents(tmp_path, name):
 
 
 @pytest.mark.parametrize("module", [gzip, bz2, lzma])
-def test_a_damaged_archive_is_named(tmp_path, module):
-    text = " ".join(map(str, range(30_000)))
-    packed = module.compress(text.encode())
-    assert documents(write(tmp_path / "a.txt.gz", packed)) == [text]
-    for damaged in (packed[:-20], packed[:500] + bytes(50) + packed[550:]):
-        with pytest.raises(UserError, match="a.txt.gz is cut short or damaged"):
-            documents(write(tmp_path / "a.txt.gz", damaged))
-
-
-@pytest.mark.parametrize("module", [gzip, bz2, lzma])
 def test_every_stream_is_read_or_the_file_is_refused(tmp_path, module):
     parts = [f"part {number}\n" * 500 for number in range(3)]
     first, second, third = (module.compress(part.encode()) for part in parts)
     path = write(tmp_path / "a.txt.gz", first + second + third + bytes(16 if module is gzip else 0))
     assert documents(path) == ["".join(parts)]
-    for place in (0, len(second) // 2):
-        damaged = bytearray(second)
-        damaged[place] ^= 0xFF
+    overwritten = second[:20] + bytes(5) + second[25:]
+    for damaged in (second[:-9], b"?" + second[1:] + third, overwritten + third):
         with pytest.raises(UserError, match="a.txt.gz is cut short or damaged"):
-            documents(write(path, first + damaged + third))
-    if module is not gzip:  # which reads past padding
-        with pytest.raises(UserError, match="a.txt.gz is cut short or damaged"):
-            documents(write(path, first + bytes(4) + second))
+            documents(write(path, first + damaged))
 
 
 @pytest.mark.parametrize("name", ["a.tar", "a.tar.gz", "a.zip", "a.pdf"])
@@ -144,63 +131,55 @@ def test_a_chat_is_one_document_in_any_dialect(tmp_path):
     assert documents(path, text_field="chosen") == [chat]
 
 
-def test_a_message_of_strings_and_spans_is_one_text(tmp_path):
-    texts = [["at ", {"type": "link", "text": "x.org"}, "!"], "", "thanks"]
-    export = {"name": "B", "messages": [{"from": "A", "text": text} for text in texts]}
-    path = write(tmp_path / "a.json", json.dumps(export))
-    assert documents(path) == ["at x.org!", "thanks"] and not skipped(path)
-
-
-def test_a_record_without_the_field_is_skipped_and_counted(tmp_path):
-    messages = [{"by": "A", "photos": ["1.jpg"]}, {"by": "B", "content": "Hi"}, {"content": "Yes"}]
-    export = json.dumps({"title": "B", "messages": messages})
-    for path in (
-        write(tmp_path / "a.json", export),
-        write(tmp_path / "a.jsonl", json_lines(messages)),
-    ):
-        assert documents(path, text_field="content") == ["Hi", "Yes"]
-        assert skipped(path, text_field="content") == {"record(s) without 'content'": 1}
-
-
-def test_a_list_of_strings_is_the_lines_of_one_text(tmp_path):
-    poems = [{"title": "Moon", "lines": ["far moon", "cold pine"]}, {"lines": ["home\n", "snow"]}]
-    forms = {"a.json": json.dumps(poems), "a.jsonl": json_lines(poems), "a.parquet": parquet(poems)}
-    for name, content in forms.items():
-        path = write(tmp_path / name, content)
-        assert documents(path, text_field="lines") == ["far moon\ncold pine", "home\nsnow"]
-
-
-@pytest.mark.parametrize("indent", [None, 2])
-def test_an_object_gives_its_own_text_and_that_of_its_records(tmp_path, indent):
-    thread = {"text": "Why?", "replies": [{"text": "One"}, {"text": "Two"}]}
-    path = write(tmp_path / "a.json", json.dumps(thread, indent=indent))
-    assert documents(path) == ["Why?", "One", "Two"]
-    write(path, json.dumps([thread, {"text": "Three"}], indent=indent))
-    assert documents(path) == ["Why?", "Three"]
-    assert skipped(path) == {"'text' field(s) nested in a record": 2}
-
-
-SHAPES = {
-    "account": {"chats": {"list": [{"messages": [{"type": "message", "text": x}]} for x in "ab"]}},
-    "columns": {"id": [1, 2], "text": ["a", "b"]},
-    "by key": {"7": {"text": "a"}, "8": {"text": "b"}},
-    "entities": [{"text": x, "entities": [{"type": "plain", "text": x}]} for x in "ab"],
+THREAD = {"text": "a", "replies": [{"text": "b"}]}
+SPANS = [{"from": "A", "text": x} for x in (["a", {"type": "link", "text": "b"}], "", "c")]
+A_CHAT = [{"text": "a", "messages": None}, {"messages": [{"role": "user", "content": "b"}]}]
+LETTERS = list("abcdefghijklmnopqrstuvwxyz")
+PROSE = "Text\tA history of the word\n" + "It comes from Latin.\n" * 3
+LONG = "word " * 100_000  # csv's own limit is 131,072
+READINGS = {  # a file's content, and its documents
+    "thread.json": (THREAD, "ab"),
+    "account.json": ({"chats": {"list": [{"messages": [{"text": x}]} for x in "ab"]}}, "ab"),
+    "columns.json": ({"id": [1, 2], "text": ["a", "b"]}, "ab"),
+    "by key.json": ({"7": {"text": "a"}, "8": {"text": "b"}}, "ab"),
+    "entities.json": ([{"text": x, "entities": [{"text": x}]} for x in "ab"], "ab"),
+    "segments.json": ({"text": "a b", "segments": [{"text": "a"}, {"text": " b"}]}, ["a b"]),
+    "telegram.json": ({"name": "B", "messages": SPANS}, ["ab", "c"]),
+    "sorted.json": ({"text": LETTERS}, LETTERS),
+    "poem.json": ({"text": ["b", "a"]}, ["b\na"]),
+    "poems.parquet": (parquet([{"text": ["b", "a"]}, {"text": ["d\n", "c"]}]), ["b\na", "d\nc"]),
+    "null beside a chat.parquet": (parquet(A_CHAT), ["a", "user: b"]),
+    "unquoted.tsv": ('id\ttext\n1\t"Hi," she said\n2\t"Well\n', ['"Hi," she said', '"Well']),
+    "stray quotes.tsv": ('id\ttext\n1\t"a\n2\tb\n3\t12"\n', ['"a', "b", '12"']),
+    "spaced.csv": ('id, text\n1, "a, b"\n2, c\n', ["a, b", "c"]),
+    "long.csv": (f"id,text\n1,{LONG}\n", [LONG]),
+    "title.csv": ("Report,2024\nid,text\n1,a\n2,b\n", "ab"),
+    "title with the name.csv": ("Text,\nid,text\n1,a\n2,b\n", "ab"),
+    "one column.csv": ("Report\ntext\na\nb\n", "ab"),
+    "the name in a row.csv": ("kind,text\n\ntext,a\n\nimage,b\n\ntext,c", "abc"),
+    "prose.txt": (PROSE, [PROSE]),
 }
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_records_are_found_wherever_a_json_file_keeps_them(tmp_path, shape):
-    path = write(tmp_path / "a.json", json.dumps(SHAPES[shape]))
-    assert documents(path) == ["a", "b"] and not skipped(path)
+@pytest.mark.parametrize("name", READINGS)
+def test_the_text_is_found_wherever_a_file_keeps_it(tmp_path, name):
+    content, expected = READINGS[name]
+    path = write(tmp_path / name, json.dumps(content) if name.endswith(".json") else content)
+    assert documents(path) == list(expected) and not skipped(path)
 
 
-def test_an_objects_own_text_is_read_once_and_its_other_strings_are_counted(tmp_path):
-    content = {"text": "a b", "segments": [{"text": "a"}, {"text": " b"}], "poems": ["x", "y"]}
+@pytest.mark.parametrize(
+    "content, left_out",
+    [
+        ([{"photo": "1.jpg"}, {"text": "a"}], {"record(s) without 'text'": 1}),
+        ([THREAD], {"'text' field(s) nested in a record": 1}),
+        ({"text": "a", "poems": ["x", "y"]}, {"item(s) of the list 'poems'": 2}),
+        ({"b": {"c": [{"text": "a"}], "d": [{"body": "x"}] * 3}}, {"item(s) of the list 'd'": 3}),
+    ],
+)
+def test_what_is_left_out_is_counted(tmp_path, content, left_out):
     path = write(tmp_path / "a.json", json.dumps(content))
-    assert documents(path) == ["a b"] and skipped(path) == {"item(s) of the list 'poems'": 2}
-    letters = list("abcdefghijklmnopqrstuvwxyz")
-    assert documents(write(path, json.dumps({"text": letters}))) == letters  # a sorted list
-    assert documents(write(path, json.dumps({"text": ["b", "a"]}))) == ["b\na"]
+    assert documents(path) == ["a"] and skipped(path) == left_out
 
 
 def test_a_table_is_no_side_file_of_its_readme_but_a_list_of_users_is_of_the_chats(tmp_path):
@@ -215,13 +194,6 @@ def test_a_table_is_no_side_file_of_its_readme_but_a_list_of_users_is_of_the_cha
     assert documents(tmp_path)[-1] == "Hi"
 
 
-def test_a_list_that_is_left_out_is_counted(tmp_path):
-    content = {"a": [{"text": "one"}], "b": {"c": [{"text": "two"}], "d": [{"body": "x"}] * 3}}
-    path = write(tmp_path / "a.json", json.dumps(content))
-    assert documents(path) == ["one", "two"]
-    assert skipped(path) == {"item(s) of the list 'd'": 3}
-
-
 def test_the_exact_name_wins_over_another_case(tmp_path):
     for name, content in {"a.csv": "Body,body\nA,b", "a.json": '[{"Body":"A","body":"b"}]'}.items():
         path = write(tmp_path / name, content)
@@ -229,14 +201,6 @@ def test_the_exact_name_wins_over_another_case(tmp_path):
         assert documents(path, text_field="body") == ["b"]
         with pytest.raises(UserError, match="several fields.*'Body', 'body'"):
             documents(path, text_field="BODY")
-
-
-def test_tables_that_programs_and_people_write(tmp_path):
-    unquoted = 'id\ttext\n1\t"Hi," she said\n2\t"Well\n3\tno\n'
-    assert documents(write(tmp_path / "a.tsv", unquoted)) == ['"Hi," she said', '"Well', "no"]
-    assert documents(write(tmp_path / "a.csv", 'id, text\n1, "a, b"\n2, c\n')) == ["a, b", "c"]
-    long = "word " * 100_000  # csv's own limit is 131,072
-    assert documents(write(tmp_path / "a.csv", f"id,text\n1,{long}\n")) == [long]
 
 
 @pytest.mark.parametrize("separator", ",\t;|")
@@ -250,24 +214,6 @@ def test_a_cell_that_holds_the_name_is_no_header(tmp_path, separator, cell):
     content = table(rows, ["id", "body"], delimiter=separator, lineterminator="\n")
     with pytest.raises(UserError, match="no text under 'text'"):
         documents(write(tmp_path / "a.csv", content))
-
-
-@pytest.mark.parametrize("title", ["Report,2024", "Post,", "Text,", "Report"])
-def test_a_title_right_above_the_header_is_skipped(tmp_path, title):
-    rows = "id,text\n1,a\n2,b\n" if "," in title else "text\na\nb\n"
-    assert documents(write(tmp_path / "a.csv", f"{title}\n{rows}")) == ["a", "b"]
-
-
-@pytest.mark.parametrize("title", ["Column,Text\n\n", "Text,by me\n\n", "Text,saved 2024\n"])
-def test_a_title_that_could_be_the_header_is_refused(tmp_path, title):
-    with pytest.raises(UserError, match="could each be its header"):
-        documents(write(tmp_path / "a.csv", f"{title}id,text\n1,a\n2,b\n"))
-
-
-@pytest.mark.parametrize("gap", ["\n", "\n\n"])
-def test_a_first_row_of_the_kind_text_is_no_header(tmp_path, gap):
-    rows = ["kind,text", "text,a", "image,b", "text,c"]
-    assert documents(write(tmp_path / "a.csv", gap.join(rows))) == ["a", "b", "c"]
 
 
 SIDE_FILES = {
@@ -290,38 +236,15 @@ def test_records_without_text_are_refused_alone_and_counted_among_source_code(tm
     assert skipped(tmp_path) == {f"file(s) without text: {name!r}": 1}
 
 
-def test_stray_quotes_do_not_join_the_rows_of_a_tsv(tmp_path):
-    texts = ['"Stop, he said', "between", 'it is 12"']
-    content = "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)
-    assert documents(write(tmp_path / "a.tsv", content)) == texts
-
-
-@pytest.mark.parametrize("indent", ["", "\t"])
-def test_prose_below_a_line_with_a_tab_is_no_table(tmp_path, indent):
-    content = "Text\tA history of the word\n" + f"{indent}It comes from Latin.\n" * 3
-    assert documents(write(tmp_path / "a.txt", content)) == [content]
-
-
-def test_a_chat_stands_in_for_a_null_text(tmp_path):
-    rows = [
-        {"text": "one", "messages": None},
-        {"text": None, "messages": [{"role": "user", "content": "Hi"}]},
-    ]
-    assert documents(write(tmp_path / "a.parquet", parquet(rows))) == ["one", "user: Hi"]
-    assert documents(write(tmp_path / "a.jsonl", json_lines(rows))) == ["one", "user: Hi"]
-
-
 FAULTS = {
-    "column.csv": (
-        "id,date,review\n1,2024,text\n2,2025,b\n",
-        "--text_field: 'id', 'date', 'review'",
-    ),
+    "column.csv": ("id,review\n1,text\n2,b\n", "--text_field: 'id', 'review'"),
     "comma.csv": ("id,text\n1,a\n2,b, c\n", "line 3 has 3 cell.s., but the header has 2"),
     "poems.csv": ("id,text\n1,a\nb\n2,c\n", "line 3 has 1 cell"),
     "return.tsv": ("id\ttext\tkind\n1\ta\tx\n2\tb\rc\tx\n", "line 3 has 2 cell"),
     "cut.csv": ('id,text\n1,a\n2,"b\nc', "line 3 is not CSV.*cut short"),
     "twice.csv": ("text,text\na,b\n", "several fields"),
     "tables.csv": ("id,text\n1,a\n\ntext,key\nb,2\n", "could each be its header"),
+    "title.csv": ("Text,saved 2024\nid,text\n1,a\n2,b\n", "could each be its header"),
     "cut.json": ('[\n{"text": "a"},\n"b"', "line 3 is not JSON"),
     "comma.json": ('[\n{"text": "a"},\n{"text":\n "b",,}]', "line 4 is not JSON"),
     "fence.json": ('\n```json\n[{"text": "a"}]\n```', "line 2 is not JSON"),

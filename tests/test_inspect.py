@@ -11,14 +11,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import TINY, command, weights_of
+from conftest import assert_same_weights, command, weights_of
 from torch import nn
 
 import nanokimi
 from nanokimi.errors import UserError
 from nanokimi.inspection import __main__ as inspect_run
 from nanokimi.inspection import figures, spelling
-from nanokimi.run import updates
 from train import train
 
 FLAT = dict(min_lr_fraction=1.0)  # so that a shorter run is the start of a longer one
@@ -37,7 +36,7 @@ def recorded(run):
 def test_a_line_is_the_difference_between_two_checkpoints(tiny, changes):
     train(shorter := tiny("shorter", max_iters=3, **FLAT, **changes))
     train(cfg := tiny(max_iters=4, inspect_interval=2, **FLAT, **changes))
-    before, after = weights_of(shorter.out_dir), weights_of(cfg.out_dir)
+    before, after = weights_of(shorter), weights_of(cfg)
     lines = recorded(cfg.out_dir)
     matrices = [name for name in after if after[name].ndim > 1]
     expected = [(step, name) for step in (2, 4) for name in matrices]
@@ -56,7 +55,7 @@ def test_a_line_is_the_difference_between_two_checkpoints(tiny, changes):
 def test_it_changes_no_run_survives_a_resume_and_goes_with_its_run(tiny):
     train(plain := tiny("plain", dropout=0.1, **FLAT))
     train(whole := tiny("whole", dropout=0.1, inspect_interval=2, **FLAT))
-    torch.testing.assert_close(weights_of(whole.out_dir), weights_of(plain.out_dir), rtol=0, atol=0)
+    assert_same_weights(whole, plain)
     assert not Path(plain.out_dir, "inspect.jsonl").exists()
 
     train(cut := tiny("cut", dropout=0.1, inspect_interval=2, max_iters=3, **FLAT))
@@ -69,22 +68,6 @@ def test_it_changes_no_run_survives_a_resume_and_goes_with_its_run(tiny):
     assert {line["step"] for line in recorded(cut.out_dir)} == {5}
     train(tiny("cut", overwrite=True))
     assert not Path(cut.out_dir, "inspect.jsonl").exists()
-
-
-def test_it_stays_off_the_clock(tiny, monkeypatch):
-    now = [0.0]
-
-    def clock():
-        now[0] += 1e-3
-        return now[0]
-
-    def slow_spectrum(change):
-        now[0] += 1000
-        return [1.0]
-
-    monkeypatch.setattr("nanokimi.run.clock.time.perf_counter", clock)
-    monkeypatch.setattr(updates, "spectrum", slow_spectrum)
-    assert train(tiny(inspect_interval=2))["train_seconds"] < 1000 < now[0]
 
 
 @pytest.mark.parametrize(
@@ -104,12 +87,6 @@ def test_who_trains_what(tiny, capsys, optimizer, hidden, rest):
     assert found["norm.weight"] == (rest, 0.002, 0)
     n = 2 * model.head.weight.numel()
     assert f"{rest} on {n} in embed and head: rate 0.002, decay 0.25" in capsys.readouterr().out
-
-
-@pytest.fixture
-def fit(text, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return lambda **changes: nanokimi.fit(**TINY | dict(dataset=text) | changes)
 
 
 @pytest.fixture

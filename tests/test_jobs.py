@@ -11,7 +11,7 @@ from functools import partial
 
 import psutil
 import pytest
-from conftest import ROOT, TINY
+from conftest import ROOT, TINY, python
 
 from nanokimi.comparison import pool
 from nanokimi.errors import UserError
@@ -53,10 +53,7 @@ for jobs in (2, 1):
 def test_classes_of_a_script_without_a_guard_give_the_same_losses_on_any_jobs(text, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     settings = TINY | dict(dataset=str(text), n_layer=1, max_iters=3)
-    done = subprocess.run(
-        [sys.executable, "script.py", json.dumps(settings)],
-        cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True,
-    )  # fmt: skip
+    done = python("script.py", json.dumps(settings), cwd=tmp_path)
     assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
     assert done.stdout.count("the script runs") == 1
 

@@ -127,12 +127,6 @@ def test_the_cache_gives_the_same_logits_and_a_delta_layers_does_not_grow(prompt
         model(idx, cache=cache)
 
 
-def test_cached_generation_is_uncached_past_the_end_of_the_context():
-    model = scrambled(n_layer=2, block_size=20)
-    cached, uncached = (model.generate([1, 2], 30, 0, use_cache=use) for use in (True, False))
-    assert list(cached) == list(uncached)
-
-
 def exact_bias(moe, x):
     scores = (x.flatten(0, 1).double() @ moe.router.weight.double().T).sigmoid()
     cutoff = (scores + moe.router_bias).sort(descending=True).values[:, moe.top_k, None]
@@ -217,23 +211,3 @@ def test_from_its_initial_zeros_every_parameter_gets_a_gradient():
         model(tokens(8), tokens(8).roll(1))[1].backward()
         optimizer.step()
     assert [name for name, p in model.named_parameters() if not 0 < p.grad.norm() < 10] == []
-
-
-def test_a_step_reads_nothing_from_the_device():
-    model, idx = scrambled(n_layer=2).train().to("meta"), tokens().to("meta")  # it has no values
-    model(idx, idx)[1].backward()
-    assert set(model.after_step(100, 0.01)) == {"max_logit", "expert_load"}
-    assert all(p.grad.shape == p.shape for p in model.parameters())
-
-
-def test_it_compiles_to_one_graph_that_no_routing_recompiles():
-    from torch._dynamo.testing import CompileCounter
-
-    torch.compiler.reset()
-    model, backend = scrambled(n_layer=2).train(), CompileCounter()
-    compiled = torch.compile(model, backend=backend, fullgraph=True)
-    for step in range(3):
-        idx = tokens().roll(step)
-        assert_close(compiled(idx, idx)[1], model(idx, idx)[1])
-        model.after_step(1.0, 0.01)
-    assert backend.frame_count == 1

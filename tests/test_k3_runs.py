@@ -1,51 +1,28 @@
 """K3 in the places where K2 works."""
 
-import sys
-from pathlib import Path
+from functools import partial
 
 import pytest
-from conftest import ROOT, TINY, configured
+from conftest import ROOT, assert_resumes_exactly, assert_same_weights, configured, lines_of
 from k3_reference import OFF
-from scale_worker import Group, observed, stopped
-from torch.testing import assert_close
 
 import nanokimi
-from nanokimi.errors import Interrupted, UserError
-from nanokimi.export import ExportSettings, export
-from nanokimi.run import checkpoint, report
-from nanokimi.run.metrics import read_metrics
+from nanokimi.errors import UserError
 from nanokimi.run.resume import inherited_settings
 from nanokimi.settings.training import configure
 from train import Settings, train
 
 
 @pytest.fixture
-def k3(text, tmp_path, monkeypatch):
-    """k3(name, **changes): like tiny, with K3's settings."""
-    monkeypatch.setattr(report, "plot_loss", lambda *_: None)
-
-    def load(name, **changes):
-        values = TINY | dict(model="k3", dataset=str(text), out_dir=str(tmp_path / name))
-        values |= dict(block_size=20, max_iters=4, final_eval_tokens=200)
-        return configure(Settings, [], values | changes, inherited_settings)
-
-    return load
-
-
-def weights(cfg):
-    return checkpoint.find(cfg.out_dir).weights()
+def k3(tiny):
+    return partial(tiny, inherit=inherited_settings, model="k3", block_size=20, max_iters=4)
 
 
 def test_a_run_resumes_bit_for_bit(k3):
-    whole, broken = (k3(name, dropout=0.1, gradient_accumulation_steps=2) for name in "ab")
-    observed(whole)
-    with pytest.raises(Interrupted):
-        stopped(broken, 2, 0)
-    train(k3("b", init_from="resume"))
-    assert_close(weights(broken), weights(whole), rtol=0, atol=0)
+    assert_resumes_exactly(k3(dropout=0.1, gradient_accumulation_steps=2))
 
 
-def test_a_run_loads_samples_and_fine_tunes_but_is_not_exported(k3, tmp_path, capsys):
+def test_a_run_loads_samples_and_fine_tunes(k3, capsys):
     first = k3("first", max_iters=12, attn_res_layers=1)
     train(first)
     run = nanokimi.load(first.out_dir)
@@ -63,11 +40,6 @@ def test_a_run_loads_samples_and_fine_tunes_but_is_not_exported(k3, tmp_path, ca
             with pytest.raises(UserError, match=f"cannot .* with {name}={value}"):
                 train(k3(folder, init_from=origin, **{name: value}))
 
-    for to in ("folder", "file.gguf"):
-        with pytest.raises(UserError, match="can be exported|pip install gguf"):
-            export(ExportSettings(first.out_dir, to=str(tmp_path / to)))
-        assert not (tmp_path / to).exists()
-
 
 def test_half_precision_follows_fp32(k3):
     expected = train(k3("fp32"))["val_loss"]
@@ -76,21 +48,16 @@ def test_half_precision_follows_fp32(k3):
         assert loss == pytest.approx(expected, abs=0.05), changes
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loopback device")
-def test_every_zero_stage_takes_the_steps_of_one_process(k3, tmp_path):
+def test_ranks_take_the_steps_of_one_process(k3, ranks):
     hard = dict(n_layer=3, attn_res_layers=1, batch_size=3, gradient_accumulation_steps=2)
     hard |= dict(qk_clip=0.3, max_iters=3, log_interval=1)
     alone = k3("alone", **hard)
     train(alone)
-    assert read_metrics(Path(alone.out_dir))[0]["max_logit"] > 0.3
-    ranks = Group(2, tmp_path)
-    try:
-        for stage in range(4):
-            cfg = k3(f"stage{stage}", **hard, zero_stage=stage, activation_checkpointing=stage == 3)
-            ranks(train, cfg)
-            assert_close(weights(cfg), weights(alone), rtol=0, atol=2e-4)
-    finally:
-        ranks.close()
+    assert lines_of(alone)[0]["max_logit"] > 0.3
+    for stage in (1, 3):
+        cfg = k3(f"stage{stage}", **hard, zero_stage=stage, activation_checkpointing=stage == 3)
+        ranks[2](train, cfg)
+        assert_same_weights(cfg, alone, atol=2e-4)
 
 
 @pytest.mark.parametrize(

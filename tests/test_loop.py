@@ -1,19 +1,23 @@
 """Edits to the loop and the optimizer, through a resume. What a run reports is what it did."""
 
 import re
-import signal
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TINY, edited_model, edited_optimizer, weights_of
+from conftest import (
+    ROOT,
+    assert_resumes_exactly,
+    each_step,
+    edited_model,
+    edited_optimizer,
+)
 from safetensors.torch import load_file
 from test_tour import block, section
 
 import nanokimi
 from nanokimi import loader
-from nanokimi.errors import Interrupted, UserError
-from nanokimi.run import Run
+from nanokimi.errors import UserError
 from nanokimi.run.metrics import read_metrics
 from train import train
 
@@ -31,38 +35,13 @@ def as_documented(heading, folder):
     return edited_train(folder, *edits)
 
 
-def assert_resumes_exactly(train, tiny, monkeypatch):
-    whole = train(tiny("whole"))
-    record = Run.record
-
-    def stop_at_3(run, step, *rest):
-        if step == 3:
-            signal.raise_signal(signal.SIGINT)
-        record(run, step, *rest)
-
-    with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(Run, "record", stop_at_3)
-        train(tiny("parted"))
-    parted = train(tiny("parted", init_from="resume"))
-    assert parted | {"train_seconds": 0} == whole | {"train_seconds": 0}
-    expected = weights_of(tiny("whole").out_dir)
-    torch.testing.assert_close(weights_of(tiny("parted").out_dir), expected, rtol=0, atol=0)
-    return whole
-
-
-def test_an_average_of_the_weights_is_what_the_user_gets(tiny, tmp_path, monkeypatch):
+def test_an_average_of_the_weights_is_what_the_user_gets(tiny, tmp_path):
     averaging = as_documented("An average of the weights", tmp_path)
-    assert_resumes_exactly(averaging, tiny, monkeypatch)
+    assert_resumes_exactly(tiny("whole"), averaging)
 
     heads = []
-    record = Run.record
-
-    def watched(run, *rest):
-        heads.append(run.model.head.weight.detach().clone())
-        record(run, *rest)
-
-    monkeypatch.setattr(Run, "record", watched)
-    train(tiny("plain"))
+    with each_step(lambda run, _: heads.append(run.model.head.weight.detach().clone())):
+        train(tiny("plain"))
     expected = heads[0]
     for head in heads[1:]:
         expected = 0.9 * expected + 0.1 * head
@@ -75,8 +54,8 @@ def test_an_average_of_the_weights_is_what_the_user_gets(tiny, tmp_path, monkeyp
         train(tiny("whole", init_from="resume", max_iters=7))
 
 
-def test_a_batch_ramp_counts_the_tokens_that_it_trained_on(tiny, tmp_path, monkeypatch):
-    last = assert_resumes_exactly(as_documented("A batch ramp", tmp_path), tiny, monkeypatch)
+def test_a_batch_ramp_counts_the_tokens_that_it_trained_on(tiny, tmp_path):
+    last = assert_resumes_exactly(tiny(), as_documented("A batch ramp", tmp_path))
     assert last["tokens"] == (2 * 1 + 4 * 4) * 16
 
 
@@ -97,7 +76,7 @@ def with_lines(folder, before, within, metrics=""):
     )
 
 
-def test_tensors_containers_and_numbers_are_restored(tiny, tmp_path, monkeypatch):
+def test_tensors_containers_and_numbers_are_restored(tiny, tmp_path):
     counting = with_lines(
         tmp_path,
         "total, seen, last = torch.zeros(()), [], collections.deque(maxlen=5); "
@@ -107,12 +86,12 @@ def test_tensors_containers_and_numbers_are_restored(tiny, tmp_path, monkeypatch
         "state['old'] = {name: 0 * x for name, x in state['old'].items()}",
         "'total': total, 'seen': seen, 'counts': [len(last), state['n'], state['late']],",
     )
-    last = assert_resumes_exactly(counting, tiny, monkeypatch)
+    last = assert_resumes_exactly(tiny(), counting)
     assert (last["seen"], last["counts"]) == ([1, 2, 3, 4, 5, 6], [5, 6, 6])
     assert last["total"] > 6 * last["loss"]
 
 
-def test_a_scheduler_of_torchs_resumes(tiny, tmp_path, monkeypatch):
+def test_a_scheduler_of_torchs_resumes(tiny, tmp_path):
     scheduled = edited_train(
         tmp_path,
         "    product = model",
@@ -121,7 +100,7 @@ def test_a_scheduler_of_torchs_resumes(tiny, tmp_path, monkeypatch):
         *('group["lr"] = group["peak_lr"] * lr_scale', "pass"),
         *("optimizer.zero_grad()", "optimizer.zero_grad(); state['lr'].step()"),
     )
-    assert_resumes_exactly(scheduled, tiny, monkeypatch)
+    assert_resumes_exactly(tiny(), scheduled)
 
 
 def test_a_product_that_could_not_be_saved_or_restored_is_refused(tiny, tmp_path):
@@ -171,11 +150,11 @@ def test_a_run_of_muon_resumes_with_its_own_copy_of_optimizer_py(tiny, tmp_path)
     assert train(tiny(optimizer=copy, init_from="resume", max_iters=7))["step"] == 7
 
 
-def test_overwriting_leaves_no_old_page_and_a_loaded_model_exports_itself(text, tmp_path):
-    values = TINY | dict(dataset=text, out_dir=tmp_path / "run", overwrite=True)
-    first = nanokimi.fit(**values)
+def test_overwriting_leaves_no_old_page_and_a_loaded_model_exports_itself(fit, tmp_path):
+    values = dict(out_dir="run", overwrite=True)
+    first = fit(**values)
     first.inspect(to=first.folder / "inspect.html")
-    nanokimi.fit(**values, seed=1)
+    fit(**values, seed=1)
     assert not (first.folder / "inspect.html").exists()
     first.model.embed.weight.data *= 2
     first.export(tmp_path / "exported")
@@ -183,5 +162,5 @@ def test_overwriting_leaves_no_old_page_and_a_loaded_model_exports_itself(text, 
     assert torch.equal(written, first.model.embed.weight)
 
     (first.folder / "inspect.html").write_text("the user's own")
-    nanokimi.fit(**values)
+    fit(**values)
     assert (first.folder / "inspect.html").exists()

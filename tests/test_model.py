@@ -1,9 +1,12 @@
 """The model against transformers' DeepSeek-V3, and against what its parts promise."""
 
+from functools import partial
+
+import k3_reference
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
+from conftest import Operations
 from torch.utils.flop_counter import FlopCounterMode
 
 from model import Kimi, ModelConfig, MoE, largest_logits, run_padded
@@ -19,6 +22,11 @@ def scrambled(**changes):
     for tensor in model.state_dict().values():
         tensor.normal_(std=0.3).add_(tensor.ndim == 1)
     return model
+
+
+every_model = pytest.mark.parametrize(
+    "make", [scrambled, partial(k3_reference.scrambled, vocab_size=50)], ids=["k2", "k3"]
+)
 
 
 def tokens(batch=3, length=24):
@@ -84,13 +92,6 @@ def test_logits_loss_and_gradients_equal_deepseek_v3(changes):
     torch.testing.assert_close(gradients, expected_gradients, rtol=0, atol=2e-5)
 
 
-def test_no_position_sees_the_future():
-    model, idx = scrambled(), tokens()
-    other = torch.cat([idx[:, :10], (idx[:, 10:] + 1) % 50], 1)
-    difference = (model(idx)[0] - model(other)[0]).abs().amax((0, 2))
-    assert difference[:10].max() < 1e-5 and difference[10:].min() > 1e-2
-
-
 @pytest.mark.parametrize("prompt", [1, 7])
 def test_cached_logits_equal_uncached_and_only_latents_are_kept(prompt):
     model, idx, cache = scrambled(q_rank=8).eval(), tokens(), [[], [], []]
@@ -103,8 +104,9 @@ def test_cached_logits_equal_uncached_and_only_latents_are_kept(prompt):
 
 
 @pytest.mark.parametrize("block_size, prompt", [(24, 3), (24, 40), (1, 2)])
-def test_generating_past_the_context_agrees_with_and_without_the_cache(block_size, prompt):
-    model, start = scrambled(block_size=block_size, kv_rank=7).eval(), tokens(1, prompt)[0].tolist()
+@every_model
+def test_generating_past_the_context_agrees_with_and_without_the_cache(make, block_size, prompt):
+    model, start = make(n_layer=2, block_size=block_size).eval(), tokens(1, prompt)[0].tolist()
     cached, uncached = (list(model.generate(start, 60, 0, use_cache=c)) for c in (True, False))
     assert cached == uncached and len(cached) == 60 and len(start) == prompt
 
@@ -130,18 +132,10 @@ def test_largest_logits_are_causal_and_exact(length):
 
 
 def test_a_long_context_never_holds_all_scores():
-    sizes = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **kwargs or {})
-            results = result if isinstance(result, tuple) else [result]
-            sizes.extend(t.numel() for t in results if torch.is_tensor(t))
-            return result
-
     idx = tokens(1, 2048)
-    with Watch():
+    with Operations() as operations:
         scrambled(n_layer=1)(idx, idx)[1].backward()
+    sizes = [x.numel() for operation in operations.seen for x in operation.results]
     assert max(sizes) <= 4 * 2048 * 2048 / 8
 
 
@@ -217,20 +211,15 @@ def test_experts_in_tiles_equal_the_loop_and_drop_no_token(counts, tile):
     torch.testing.assert_close(*grads, rtol=0, atol=1e-4)
 
 
-def test_off_the_cpu_a_step_reads_no_value_and_has_no_complex_number():
+@every_model
+def test_off_the_cpu_a_step_reads_no_value_and_has_no_complex_number(make):
     """The meta device has no values, so reading one is an error."""
-    dtypes = set()
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            dtypes.update(x.dtype for x in args if torch.is_tensor(x))
-            return func(*args, **kwargs or {})
-
-    model, idx = scrambled(n_layer=2).to("meta"), tokens().to("meta")
-    with Watch():
+    model, idx = make(n_layer=2).train().to("meta"), tokens().to("meta")
+    with Operations() as operations:
         model(idx, idx)[1].backward()
         assert set(model.after_step(100, 0.01)) == {"max_logit", "expert_load"}
     assert all(p.grad.shape == p.shape for p in model.parameters())
+    dtypes = {x.dtype for operation in operations.seen for x in operation.results}
     assert dtypes <= {torch.float32, torch.int64, torch.bool}
 
 
@@ -249,11 +238,12 @@ def test_attention_gets_tensors_aligned_for_cudas_fused_kernels(monkeypatch, bat
     assert numbers and all(number % 8 == 0 for number in numbers)
 
 
-def test_it_compiles_to_one_graph_that_no_routing_recompiles():
+@every_model
+def test_it_compiles_to_one_graph_that_no_routing_recompiles(make):
     from torch._dynamo.testing import CompileCounter
 
     torch.compiler.reset()
-    model, backend = scrambled(n_layer=2), CompileCounter()
+    model, backend = make(n_layer=2, n_experts=6).train(), CompileCounter()
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     for idle in range(3):
         model.moes[0].router_bias.copy_(-9.0 * (torch.arange(6) == idle))

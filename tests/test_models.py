@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TINY, command, edited_model, weights_of
+from conftest import ROOT, TINY, assert_same_weights, command, edited_model, weights_of
 
 import nanokimi
 import sample
@@ -82,7 +82,7 @@ def test_an_unchanged_copy_of_model_py_trains_the_same_weights(tiny, tmp_path):
     copy = shutil.copy(ROOT / "model.py", tmp_path / "mine.py")
     shipped, own = tiny("shipped", qk_clip=0.5), tiny("own", qk_clip=0.5, model=str(copy))
     assert train(shipped)["val_loss"] == train(own)["val_loss"]
-    torch.testing.assert_close(weights_of(own.out_dir), weights_of(shipped.out_dir), rtol=0, atol=0)
+    assert_same_weights(own, shipped)
     assert type(nanokimi.load(own.out_dir).model) is not nanokimi.Kimi
 
 

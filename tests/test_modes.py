@@ -5,8 +5,7 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
-from conftest import weights_of, world_of
-from stopping import stopped_and_resumed
+from conftest import assert_resumes_exactly, assert_same_weights, each_step, weights_of, world_of
 
 import nanokimi
 import train
@@ -50,18 +49,11 @@ def averaging(tmp_path):
     return dict(optimizer=str(tmp_path / "averaging.py"), learning_rate=0.5)
 
 
-def test_the_eval_weights_are_validated_and_saved(tiny, averaging, monkeypatch):
+def test_the_eval_weights_are_validated_and_saved(tiny, averaging):
     heads = []
-    record = train.Run.record
-
-    def watch(run, *arguments):
-        heads.append(run.model.head.weight.detach().clone())
-        record(run, *arguments)
-
-    monkeypatch.setattr(train.Run, "record", watch)
-    cfg = tiny(eval_interval=5, **averaging)
-    result = train.train(cfg)
-    torch.testing.assert_close(weights_of(cfg.out_dir)["head.weight"], torch.stack(heads).mean(0))
+    with each_step(lambda run, _: heads.append(run.model.head.weight.detach().clone())):
+        result = train.train(cfg := tiny(eval_interval=5, **averaging))
+    torch.testing.assert_close(weights_of(cfg)["head.weight"], torch.stack(heads).mean(0))
     training = checkpoint.find(cfg.out_dir).tensors("optimizer").read("training/head.weight")
     assert training.equal(heads[-1])
 
@@ -83,12 +75,10 @@ def test_the_eval_weights_reach_the_model_from_their_masters(tiny, averaging):
 @pytest.mark.parametrize("masters", [False, True])
 def test_evaluating_saving_and_resuming_change_nothing(tiny, averaging, masters):
     same = dict(master_weights=masters, qk_clip=0.1, **averaging)
-    expected = train.train(tiny("whole", **same))
-    parted = tiny("parted", eval_interval=1, log_interval=1, checkpoint_interval=1, **same)
-    found = stopped_and_resumed(parted, after=3)
-    assert found["val_loss"] == expected["val_loss"]
-    whole = weights_of(tiny("whole").out_dir)
-    torch.testing.assert_close(weights_of(parted.out_dir), whole, rtol=0, atol=0)
+    expected = train.train(seldom := tiny("seldom", **same))
+    often = tiny(eval_interval=1, log_interval=1, checkpoint_interval=1, **same)
+    assert assert_resumes_exactly(often)["val_loss"] == expected["val_loss"]
+    assert_same_weights(often, seldom)
 
 
 def test_a_run_stopped_before_its_last_evaluation_evaluates_the_eval_weights(

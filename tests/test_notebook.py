@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import TINY, weights_of
+from conftest import TINY, assert_same_weights
 
 import nanokimi
 from nanokimi import Kimi, ModelConfig, Muon
@@ -26,10 +26,6 @@ def elsewhere(tmp_path, monkeypatch):
 
 def fit(**changes):
     return nanokimi.fit(**TINY | dict(text=TEXT, min_lr_fraction=1.0) | changes)
-
-
-def assert_same_weights(first, second):
-    torch.testing.assert_close(weights_of(first.folder), weights_of(second.folder), rtol=0, atol=0)
 
 
 class Tied(Kimi):

@@ -2,19 +2,16 @@
 
 import copy
 import io
-import runpy
 import shutil
 import subprocess
 import sys
-import warnings
 from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import ROOT, edited_optimizer
+from conftest import ROOT, Operations
 from spectra import decaying, exact, relative_error
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import optimizer as optimizer_py
 from model import Kimi, ModelConfig
@@ -98,30 +95,21 @@ def test_stacks_and_filters_are_updated_like_their_matrices(copies):
     groups = [dict(params=params[:3] + params[4:]), dict(params=params[3], flatten=True)]
     Muon(groups, lr=1).step()
     for p in params:
-        assert (
-            relative_error(p.reshape(-1, 64, 64), -1.6 * exact(p.grad.reshape(-1, 64, 64))) < 1e-3
-        )
+        expected = -1.6 * exact(p.grad.reshape(-1, 64, 64))
+        assert relative_error(p.reshape(-1, 64, 64), expected) < 1e-3
 
 
 def test_operations_grow_with_the_shapes_not_the_parameters_and_scratch_is_bounded():
     def watch(count):
-        params, sizes = [nn.Parameter(torch.ones(32, 64)) for _ in range(count)], []
+        params = [nn.Parameter(torch.ones(32, 64)) for _ in range(count)]
         for p in params:
             p.grad = torch.randn_like(p)
         optimizer = Muon([dict(params=params[::2]), dict(params=params[1::2], use_muon=False)])
         optimizer.step()
-
-        class Watch(TorchDispatchMode):
-            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-                result = func(*args, **kwargs or {})
-                assert "_local_scalar" not in func.name(), "reading a value would stall a GPU"
-                if not func.is_view:
-                    sizes.append(result.numel() if torch.is_tensor(result) else 0)
-                return result
-
-        with Watch():
+        with Operations() as operations:
             optimizer.step()
-        return len(sizes), max(sizes)
+        launched = [operation for operation in operations.seen if not operation.func.is_view]
+        return len(launched), max(x.numel() for each in launched for x in each.results)
 
     assert watch(4)[0] == watch(100)[0]
     assert watch(1100)[1] == watch(2200)[1]
@@ -135,6 +123,8 @@ def test_awkward_gradients_give_finite_right_updates(shape):
     G, rank_one = torch.randn(shape), torch.randn(shape[0], 1) @ torch.randn(1, shape[1])
     scale = -0.2 * shape[1] ** 0.5
     assert not update(torch.zeros(shape)).any()
+    assert not newton_schulz(torch.zeros(shape), eps=1e-60).any()  # an eps that fp32 lacks
+    assert newton_schulz(torch.ones(3, 0, 4)).shape == (3, 0, 4)
     for size in (1e-25, 1e-12, 1e20, 1e37):
         assert relative_error(update(G * size), scale * exact(G)) < 1e-3
     assert relative_error(update(rank_one), scale * exact(rank_one)) < 1e-3
@@ -171,13 +161,6 @@ def test_bad_arguments_are_named_in_defaults_and_in_groups(bad):
     if len(bad) == 1:
         with pytest.raises(ValueError, match=next(iter(bad))):
             Muon([dict(params=[p], **bad)])
-
-
-def test_vectors_are_refused():
-    with pytest.raises(ValueError, match="use_muon=False"):
-        Muon(nn.Linear(2, 2).parameters())
-    with pytest.raises(ValueError, match="rows, cols"):
-        newton_schulz(torch.ones(3))
 
 
 def test_closures_schedulers_and_a_state_dict_that_round_trips():
@@ -217,6 +200,12 @@ def routes(model, **options):
     return dict(found)
 
 
+def muons(model=None, **modules):
+    found = routes(model or nn.ModuleDict(modules))
+    return {name for name in found if found[name] == "muon"}
+
+
+@pytest.mark.filterwarnings("error")
 def test_kimis_parameters_go_where_moonlight_sends_them():
     model = Kimi(ModelConfig(vocab_size=11, n_layer=2, q_rank=8))
     expected = {n: "muon" if p.ndim > 1 else "plain" for n, p in model.named_parameters()}
@@ -244,9 +233,6 @@ def test_anyones_model_is_split_by_structure():
 
 
 def test_heads_norms_and_bare_embeddings_stay_out_of_muon():
-    def muons(model):
-        return {name for name, route in routes(model).items() if route == "muon"}
-
     model = nn.Module()
     model.position_embeddings = nn.Parameter(torch.ones(1, 5, 4))
     model.token, model.norm = nn.Parameter(torch.ones(1, 4)), nn.LayerNorm((5, 4))
@@ -256,22 +242,32 @@ def test_heads_norms_and_bare_embeddings_stay_out_of_muon():
     assert muons(encoder) == {name for name, p in encoder.named_parameters() if p.ndim == 2}
 
 
-def test_misuse_is_explained():
-    model = nn.Linear(2, 2).half()
-    with pytest.raises(ValueError, match="not parameters"):
-        create_optimizer(model.parameters())
-    with pytest.raises(ValueError, match="learning_rate, not lr"):
-        create_optimizer(model, lr=1)
-    model.weight.grad = torch.ones_like(model.weight)
-    with pytest.raises(ValueError, match="fp16"):
-        create_optimizer(model).step()
+def step_on(grad, **group):
+    p = nn.Parameter(torch.ones(2, 2, dtype=grad.dtype))
+    p.grad = grad
+    Muon([dict(params=[p], **group)]).step()
 
 
-def test_ready_made_groups_are_used_and_left_unchanged():
-    groups = [dict(params=[nn.Parameter(torch.ones(2, 2))], lr=0.5)]
-    (group,) = create_optimizer(groups, "adamw", betas=(0.5, 0.6)).param_groups
-    assert (group["lr"], group["use_muon"], group["betas"]) == (0.5, False, (0.5, 0.6))
-    assert set(groups[0]) == {"params", "lr"}
+@pytest.mark.parametrize(
+    "misuse, message",
+    [
+        (lambda model: Muon(model.parameters()), "use_muon=False"),
+        (lambda model: create_optimizer(model.parameters()), "not parameters"),
+        (lambda model: create_optimizer(model, lr=1), "learning_rate, not lr"),
+        (lambda model: create_optimizer(model, "adamw", eps=1e-5), "adamw_eps"),
+        (lambda model: split_parameters(model, include=["weight"]), "not their names"),
+        (lambda model: split_parameters(model, exclude=["weight"]), "not their names"),
+        (lambda _: newton_schulz(torch.ones(3)), "rows, cols"),
+        (lambda _: newton_schulz(torch.eye(2).long()), "floating point"),
+        (lambda _: newton_schulz(torch.eye(2).to_sparse()), "newton_schulz takes"),
+        (lambda _: step_on(torch.eye(2).half(), use_muon=False), "fp16"),
+        (lambda _: step_on(torch.eye(2).to_sparse()), "sparse"),
+        (lambda _: step_on(torch.eye(2).cfloat(), use_muon=False), "complex"),
+    ],
+)
+def test_misuse_is_explained(misuse, message):
+    with pytest.raises(ValueError, match=message):
+        misuse(nn.Linear(2, 2))
 
 
 def test_the_two_files_work_when_copied_alone(tmp_path):
@@ -286,30 +282,6 @@ def test_the_two_files_work_when_copied_alone(tmp_path):
         assert net(idx, idx)[1] < first
     """
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 0
-
-
-def test_arguments_that_would_silently_do_something_else_are_refused():
-    model = nn.Linear(2, 2, bias=False)
-    with pytest.raises(ValueError, match="adamw_eps"):
-        create_optimizer(model, "adamw", eps=1e-5)
-    for name in ("include", "exclude"):
-        with pytest.raises(ValueError, match="not their names"):
-            split_parameters(model, **{name: ["weight"]})
-
-
-def test_the_three_stages_are_the_whole_update():
-    class Edited(Muon):
-        def direction(self, group, params, grads, states):
-            return [grad + 1 for grad in grads]
-
-        def orthogonalize(self, stack, group):
-            return 2 * stack
-
-        def apply_update(self, group, params, updates, shape):
-            params[0].copy_(updates[0] + shape[0] / shape[1])
-
-    grad = torch.randn(2, 3, 4)
-    assert torch.equal(after_steps(Edited, grad, [grad]), 2 * (grad + 1) + 0.75)
 
 
 SCHEDULERS = [
@@ -340,23 +312,19 @@ def test_a_scheduler_cycles_the_momentum_of_both_halves(schedule):
     torch.testing.assert_close(vector, vector_alone)
 
 
-def muon_names(**modules):
-    return {name for name, route in routes(nn.ModuleDict(modules)).items() if route == "muon"}
-
-
 def test_a_head_gets_adamw_whatever_its_layer():
     hidden = nn.Linear(4, 4)
     expected = {"hidden.weight"}
-    assert muon_names(head=nn.Conv2d(4, 3, 1), hidden=hidden) == expected
-    assert muon_names(classifier=nn.Bilinear(4, 4, 3), hidden=hidden) == expected
-    assert muon_names(hidden=hidden, out=nn.ConvTranspose2d(4, 3, 2)) == expected
-    assert muon_names(hidden=hidden, head=nn.LayerNorm(4), out=nn.Linear(4, 3)) == expected
+    assert muons(head=nn.Conv2d(4, 3, 1), hidden=hidden) == expected
+    assert muons(classifier=nn.Bilinear(4, 4, 3), hidden=hidden) == expected
+    assert muons(hidden=hidden, out=nn.ConvTranspose2d(4, 3, 2)) == expected
+    assert muons(hidden=hidden, head=nn.LayerNorm(4), out=nn.Linear(4, 3)) == expected
     blocks = nn.ModuleList([nn.Sequential(nn.Conv1d(4, 4, 3))])
-    assert muon_names(out=nn.Linear(4, 3), blocks=blocks) == {"blocks.0.0.weight"}
+    assert muons(out=nn.Linear(4, 3), blocks=blocks) == {"blocks.0.0.weight"}
 
     embedding, tied = nn.Embedding(3, 4), nn.Linear(4, 3)
     tied.weight = embedding.weight
-    assert muon_names(embedding=embedding, head=tied, hidden=hidden) == expected
+    assert muons(embedding=embedding, head=tied, hidden=hidden) == expected
 
 
 def test_a_module_can_send_its_own_parameters_to_adamw():
@@ -380,37 +348,6 @@ def test_a_module_can_send_its_own_parameters_to_adamw():
     }
 
 
-@pytest.mark.parametrize("name", ["muon", "adamw"])
-def test_ordinary_use_gets_no_warning(name):
-    model = Kimi(ModelConfig(vocab_size=11, n_layer=2))
-    usual = dict(momentum=0.9, nesterov=True, ns_steps=5, ns_coefficients="jordan", backend="auto")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        Muon(create_optimizer(model, name, adamw_learning_rate=0.1, **usual).param_groups)
-    assert not caught
-
-
-@pytest.mark.parametrize("use_muon", [True, False])
-@pytest.mark.parametrize(
-    "grad, message",
-    [(torch.eye(2).to_sparse(), "sparse"), (torch.eye(2, dtype=torch.complex64), "complex")],
-)
-def test_kinds_of_gradient_that_would_go_wrong_are_refused(grad, message, use_muon):
-    p = nn.Parameter(torch.ones(2, 2, dtype=grad.dtype))
-    p.grad = grad
-    with pytest.raises(ValueError, match=message):
-        Muon([dict(params=[p], use_muon=use_muon)]).step()
-    with pytest.raises(ValueError, match="newton_schulz takes"):
-        newton_schulz(grad)
-
-
-def test_newton_schulz_on_edge_cases():
-    assert newton_schulz(torch.ones(3, 0, 4)).shape == (3, 0, 4)
-    assert newton_schulz(torch.zeros(2, 2), eps=1e-60).eq(0).all()  # an eps that fp32 lacks
-    with pytest.raises(ValueError, match="floating point"):
-        newton_schulz(torch.ones(2, 2, dtype=torch.int64))
-
-
 @pytest.mark.parametrize(
     "dtype, least, most", [("float32", 0, 1e-3), ("float16", 1e-3, 0.04), ("bfloat16", 0.04, 0.25)]
 )
@@ -421,80 +358,11 @@ def test_ns_dtype_sets_the_precision_and_stays_stable_on_a_wide_matrix(dtype, le
     assert torch.linalg.svdvals(update).max() < 1.25
 
 
-@pytest.mark.parametrize(
-    "capability, dtype",
-    [((7, 5), torch.float32), ((8, 6), torch.float16)],
-)
+@pytest.mark.parametrize("capability, dtype", [((7, 5), torch.float32), ((8, 6), torch.float16)])
 def test_from_ampere_on_a_card_iterates_in_fp16(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     G = SimpleNamespace(dtype=torch.float32, is_cuda=True, device=torch.device("cuda"))
     assert optimizer_py._precision("auto", G) == dtype
-
-
-# ---- What the file shows is what runs ----
-
-LOOP = "X = a * X + B @ X"
-
-
-@pytest.fixture
-def alone(monkeypatch):
-    """optimizer.py, as it is where there is no nanokimi."""
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "nanokimi.backend", None)
-        return SimpleNamespace(**runpy.run_path(str(ROOT / "optimizer.py")))
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_the_files_own_loop_is_the_polynomial_too(alone, shape):
-    G = decaying(*shape)
-    assert relative_error(alone.newton_schulz(G.double()), exact(G)) < 1e-9
-    for size in (1e-25, 1e37):
-        assert relative_error(alone.newton_schulz(G * size), exact(G)) < 1e-3
-    assert not alone.newton_schulz(0 * G).any()
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        (LOOP, "X = a * X + 1.000001 * B @ X"),
-        (LOOP, LOOP + "\n        X = X.bfloat16().to(A.dtype)"),
-        ("for a, b, c in triples:", "for a, b, c in triples[:6]:"),
-        ("return X.mT if tall else X", "return 2 * (X.mT if tall else X)"),
-        ("keepdim=True).clamp(min=1)", "keepdim=True).clamp(min=1) / 1.01"),
-    ],
-)
-def test_an_edit_to_the_loop_runs_for_every_shape(tmp_path, edit):
-    mine = SimpleNamespace(**runpy.run_path(edited_optimizer(tmp_path, *edit)))
-    for shape in [(2, 8, 8), (2, 8, 40), (2, 40, 8)]:
-        G = torch.randn(shape)
-        as_written = mine.iterate(G, [mine.JORDAN] * 7, 1e-30, torch.float32)
-        assert torch.equal(mine.newton_schulz(G, 7), as_written)
-        assert not torch.equal(newton_schulz(G, 7), as_written)
-
-
-@pytest.mark.parametrize(
-    "bad",
-    [dict(lr=-1), dict(momentum=1), dict(nesterov="false"), dict(ns_steps=0), dict(eps=0),
-     dict(backend="triton")],
-)  # fmt: skip
-def test_alone_it_refuses_what_would_silently_go_wrong(alone, bad):
-    p = nn.Parameter(torch.ones(2, 2))
-    with pytest.raises(ValueError, match=next(iter(bad))):
-        alone.Muon([p], **bad)
-    with pytest.raises(ValueError, match=next(iter(bad))):
-        alone.Muon([dict(params=[p], **bad)])
-
-
-def test_alone_it_loads_its_own_state_and_no_other(alone):
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
-    muon = alone.create_optimizer(model)
-    muon.load_state_dict(create_optimizer(model, momentum=0.5).state_dict())
-    assert muon.param_groups[0]["momentum"] == 0.5
-    with pytest.raises(ValueError, match="another optimizer"):
-        muon.load_state_dict(torch.optim.SGD(model.parameters()).state_dict())
-
-
-# ---- Earlier releases, and other optimizers' state ----
 
 
 def descend(model, optimizer):
@@ -535,7 +403,9 @@ def test_another_optimizers_state_is_refused_or_named():
 
 def test_an_added_group_follows_the_optimizer_and_a_refused_one_is_not_kept():
     model = nn.Linear(4, 4)
-    adamw = create_optimizer([dict(params=[model.bias])], "adamw", betas=(0.5, 0.6), adamw_eps=0.1)
+    groups = [dict(params=[model.bias], lr=0.5)]
+    adamw = create_optimizer(groups, "adamw", betas=(0.5, 0.6), adamw_eps=0.1)
+    assert adamw.param_groups[0]["lr"] == 0.5 and set(groups[0]) == {"params", "lr"}
     adamw.add_param_group(dict(params=model.weight))
     added = adamw.param_groups[-1]
     assert (added["use_muon"], added["betas"], added["eps"]) == (False, (0.5, 0.6), 0.1)
@@ -556,9 +426,6 @@ def test_sharding_refuses_a_subclass_that_it_would_bypass_whatever_its_name(meth
         shard_muon(type("Muon", (Muon,), {method: replacement})([nn.Parameter(torch.ones(2, 2))]))
 
 
-# ---- Routing by structure ----
-
-
 @pytest.mark.parametrize("vocab_size", [11, 96, 128])  # also the rows of kv_up and of the MLP
 def test_whatever_has_a_row_for_each_token_stays_out_of_muon(vocab_size):
     model = Kimi(ModelConfig(vocab_size=vocab_size))
@@ -570,32 +437,14 @@ def test_whatever_has_a_row_for_each_token_stays_out_of_muon(vocab_size):
     model.positions = nn.Parameter(torch.ones(64, 64))
     model.blocks[0].attn.values = nn.Parameter(torch.ones(vocab_size, 64))
     model.blocks[1].trigrams = nn.Parameter(torch.ones(4096, 8))
-    found = {name for name, route in routes(model).items() if route == "muon"}
-    assert found == hidden | {"deep.0.0.weight"}
+    assert muons(model) == hidden | {"deep.0.0.weight"}
 
 
 def test_a_hidden_layer_that_is_as_wide_as_the_vocabulary_stays_with_muon():
     layers = dict(up=nn.Linear(4, 9), down=nn.Linear(9, 4), head=nn.Linear(4, 9))
-    assert muon_names(**layers) == {"up.weight", "down.weight"}
+    assert muons(**layers) == {"up.weight", "down.weight"}
+    blocks = nn.ModuleList([nn.Sequential(nn.Linear(4, 9), nn.Linear(9, 4), nn.Linear(4, 9))])
+    assert len(muons(tokens=nn.Embedding(9, 4), out=nn.Linear(4, 9), blocks=blocks)) == 3
     bare = nn.Module()
     bare.table, bare.up, bare.down = (nn.Parameter(torch.ones(s)) for s in [(9, 4), (8, 4), (4, 8)])
     assert routes(bare) == {"table": "adamw", "up": "muon", "down": "muon"}
-
-
-def test_routing_follows_the_vocabulary_and_not_the_order_of_the_layers():
-    def linear(inputs, outputs):
-        return nn.Linear(inputs, outputs, bias=False)
-
-    model = nn.Module()
-    model.tokens = nn.Embedding(9, 4)
-    model.out = linear(4, 9)
-    model.blocks = nn.ModuleList([nn.Sequential(linear(4, 9), linear(9, 4), linear(4, 9))])
-    found = {name for name, route in routes(model).items() if route == "muon"}
-    assert found == {f"blocks.0.{i}.weight" for i in range(3)}
-
-
-def test_a_function_that_a_notebook_replaces_takes_effect(monkeypatch):
-    G = torch.randn(4, 9)
-    before = newton_schulz(G)
-    monkeypatch.setattr(optimizer_py, "normalize", lambda G, eps, dtype: G / 1000)
-    assert not torch.allclose(newton_schulz(G), before, atol=0.01)

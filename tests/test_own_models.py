@@ -175,7 +175,7 @@ def test_fine_tuning_loads_what_fits_and_lists_the_rest(changes, told, tiny, tmp
     train(base)
     values = dict(init_from=base.out_dir, out_dir=tmp_path / "tuned", max_iters=0, quiet=True)
     train(command(**values, **changes))
-    before, after = weights_of(base.out_dir), weights_of(tmp_path / "tuned")
+    before, after = weights_of(base), weights_of(tmp_path / "tuned")
     shared = [name for name in before if name in after and before[name].shape == after[name].shape]
     assert "embed.weight" in shared and all(torch.equal(before[n], after[n]) for n in shared)
     err = capsys.readouterr().err

@@ -7,7 +7,10 @@ import sys
 import zipfile
 
 import pytest
-from conftest import ROOT, TINY, flags
+import torch
+from conftest import ROOT, TINY, flags, write
+
+import nanokimi
 
 
 @pytest.fixture(scope="module")
@@ -34,8 +37,7 @@ def test_installed_it_works_in_an_unrelated_folder(wheel, tmp_path, text):
     site, work = tmp_path / "site", tmp_path / "work"
     install = ["-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel]
     subprocess.run([sys.executable, *install], check=True, capture_output=True)
-    work.mkdir()
-    (work / "model.py").write_text("raise SystemExit('the user has a model.py too')")
+    write(work / "model.py", "raise SystemExit('the user has a model.py too')")
 
     def run(*command):
         env = os.environ | {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}
@@ -46,19 +48,23 @@ def test_installed_it_works_in_an_unrelated_folder(wheel, tmp_path, text):
     command = shutil.which("nanokimi", path=site / "bin")
     run(command, "train", "config/shakespeare_quick.py", *flags(**TINY, dataset=text, rope_dim=4))
     assert len(run(command, "sample", "--prompt=12", "--max_new_tokens=9")) == 2 + 9 + 1
-    program = "from nanokimi import Kimi, Muon; import inspect; print(inspect.getfile(Muon))"
-    assert run(sys.executable, "-c", program).startswith(str(site))
     assert sorted(path.name for path in work.iterdir()) == ["model.py", "out"]
 
-    (work / "models").mkdir()
-    (work / "models/mine.py").write_text("from model import Model, ModelConfig")
+    model = nanokimi.Kimi(nanokimi.ModelConfig(vocab_size=9))
+    torch.save([model, nanokimi.create_optimizer(model)], work / "pickled.pt")
+    write(work / "models/mine.py", "from model import Model, ModelConfig")
     (work / "data.py").write_text("theirs = True")
     program = f"""
-import sys, data, nanokimi
+import sys, data, inspect, nanokimi, nanokimi.run, torch
+assert inspect.getfile(nanokimi.Muon).startswith({str(site)!r})
+assert not {{"torch.distributed.fsdp", "torch.distributed.tensor"}} & set(sys.modules)
+sys.modules.update(transformers=None, tokenizers=None)
+assert torch.load("pickled.pt", weights_only=False)[0].config.vocab_size == 9
 for name in ("k2", "models/mine.py"):
     trained = nanokimi.fit(**{TINY}, dataset={str(text)!r}, model=name)
     assert type(trained.model) is nanokimi.Kimi
     assert trained.generate("1", 3) and trained.evaluate({str(text)!r})
+trained.export("exported")
 assert callable(nanokimi.compare)
 tokens = nanokimi.load_dataset({str(text)!r}).train
 assert nanokimi.train_batch(tokens, block_size=8, rows=3, seed=0, step=1).shape == (3, 9)

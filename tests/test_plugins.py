@@ -3,15 +3,20 @@ import traceback
 import numpy as np
 import pytest
 import torch
-from conftest import build_model, build_optimizer, optimizer_of, world_of
+from conftest import (
+    Operations,
+    assert_resumes_exactly,
+    build_model,
+    build_optimizer,
+    built,
+    optimizer_of,
+    world_of,
+)
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-import train
-from nanokimi.errors import Interrupted, UserError
+from nanokimi.errors import UserError
 from nanokimi.loader import load
 from nanokimi.plugins import optimizers
-from nanokimi.run import checkpoint
 
 LR, DECAY, MOMENTUM = 0.03, 0.4, 0.8
 SHAPES = [(7, 4), (4, 7), (3, 7, 4), (5, 5)]  # the stack is batched with the first
@@ -136,37 +141,9 @@ def test_a_shipped_plugin_follows_its_rule(tiny, rule, shapes, changes):
 
 
 @pytest.mark.parametrize("name", ["normuon", "cautious_muon", "SOAP", "soap_muon", "lion", "NAdam"])
-def test_resuming_is_exact(tiny, monkeypatch, name):
+def test_resuming_is_exact(tiny, name):
     args = {"refresh": 2} if name == "SOAP" else {}
-    same = dict(optimizer=name, optimizer_args=args, learning_rate=0.01, max_iters=8)
-    whole, parted = tiny("whole", **same), tiny("parted", checkpoint_interval=5, **same)
-    train.train(whole)
-    real = train.train_batch
-
-    def stop_at_seven(*arguments):
-        if arguments[-1] == 7:
-            raise Interrupted
-        return real(*arguments)
-
-    with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(train, "train_batch", stop_at_seven)
-        train.train(parted)
-    assert checkpoint.find(parted.out_dir).step == 5
-    halfway = checkpoint.find(parted.out_dir).weights()
-
-    steps = []
-    monkeypatch.setattr(train, "train_batch", lambda *args: steps.append(args[-1]) or real(*args))
-    train.train(tiny("parted", init_from="resume", **same))
-    assert steps == [6, 7, 8]  # starting again from 1 would give the same weights too
-    expected, found = (checkpoint.find(cfg.out_dir).weights() for cfg in (whole, parted))
-    for name in ("head.weight", "norm.weight", "blocks.0.mlp.up"):
-        assert not torch.equal(found[name], halfway[name]), name
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
-
-
-def built(cfg):
-    model = build_model(cfg, 20)
-    return model, build_optimizer(model, cfg)
+    assert_resumes_exactly(tiny(optimizer=name, optimizer_args=args, learning_rate=0.01))
 
 
 def held(optimizer):
@@ -386,16 +363,8 @@ def test_soap_muon_takes_zero_and_tiny_gradients_expert_by_expert():
 @pytest.mark.parametrize("name", ["soap", "soap_muon"])
 def test_soap_keeps_float64_off_an_apple_gpu(name):
     soap = load(optimizers.shipped()[name])
-    made = set()
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **kwargs or {})
-            if torch.is_tensor(result):
-                made.add((result.device.type, result.dtype))
-            return result
-
-    with FakeTensorMode(), Watch():
+    with FakeTensorMode(), Operations() as operations:
         axes = soap.eigenvectors(torch.empty(4, 4, device="mps"))
     assert (axes.device.type, axes.dtype) == ("mps", torch.float32)
-    assert {device for device, dtype in made if dtype == torch.float64} == {"cpu"}
+    made = [x for operation in operations.seen for x in operation.results]
+    assert {x.device.type for x in made if x.dtype == torch.float64} == {"cpu"}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import TINY, command, contents, weights_of
+from conftest import TINY, command, contents, lines_of, weights_of
 
 import nanokimi
 import train as train_py
@@ -98,7 +98,7 @@ def test_what_a_user_does_after_a_killed_overwrite_costs_nothing(cfg, tmp_path, 
         raise Interrupted
 
     killed = tmp_path / "killed"
-    log = read_metrics(Path(cfg.out_dir))
+    log = lines_of(cfg)
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         patch.setattr(Run, "record", kill)
         train(cfg.replace(overwrite=True, seed=2))
@@ -161,7 +161,7 @@ def test_the_last_step_is_saved_before_its_evaluation_which_ctrl_c_ends(cfg, tin
         train(stopped)
     assert steps(stopped) == [6]
     untimed = {"train_seconds": 0}
-    assert resume(stopped) | untimed == read_metrics(Path(cfg.out_dir))[-1] | untimed
+    assert resume(stopped) | untimed == lines_of(cfg)[-1] | untimed
     assert checkpoint.find(stopped.out_dir, "best").step == 6
 
 
@@ -199,7 +199,7 @@ def test_a_run_can_be_loaded_while_it_replaces_its_checkpoints(cfg, monkeypatch)
 
     monkeypatch.setattr(checkpoint, "file_hash", train_on_meanwhile)
     loaded = nanokimi.load(cfg.out_dir).model.state_dict()
-    torch.testing.assert_close(loaded, weights_of(cfg.out_dir), rtol=0, atol=0)
+    torch.testing.assert_close(loaded, weights_of(cfg), rtol=0, atol=0)
     assert steps(cfg) == [30]
 
 
@@ -234,7 +234,7 @@ def test_folders_that_windows_will_not_rename_lose_nothing(cfg, monkeypatch):
         patch.setattr(os, "replace", refusing(os.replace))
         patch.setattr(os, "rename", refusing(os.rename))
         assert resume(cfg, max_iters=20)["step"] == 20
-    assert steps(cfg) == [6, 20] and weights_of(cfg.out_dir)
+    assert steps(cfg) == [6, 20] and weights_of(cfg)
     resume(cfg, max_iters=30)
     assert steps(cfg) == [30]
 

@@ -2,7 +2,6 @@
 
 import errno
 import json
-import multiprocessing
 import os
 import random
 import shutil
@@ -14,14 +13,25 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TINY, command, contents, flags, script
+from conftest import (
+    ROOT,
+    TINY,
+    assert_resumes_exactly,
+    assert_same_run,
+    command,
+    contents,
+    flags,
+    forkserver,
+    script_here,
+    stop,
+    weights_of,
+)
 from filelock import FileLock
 
 import sample
 from nanokimi.errors import Interrupted, UserError
 from nanokimi.export import ExportSettings, export
 from nanokimi.run import checkpoint, report
-from nanokimi.run.metrics import read_metrics
 from nanokimi.run.run import Run
 from nanokimi.run.signals import stop_signals
 from train import train
@@ -29,43 +39,16 @@ from train import train
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
 
-def outcome(cfg):
-    lines = read_metrics(Path(cfg.out_dir))
-    return checkpoint.find(cfg.out_dir).weights(), [x | {"train_seconds": 0} for x in lines]
-
-
-def assert_same_run(a, b):
-    torch.testing.assert_close(outcome(a)[0], outcome(b)[0], rtol=0, atol=0)
-    assert outcome(a)[1] == outcome(b)[1]
-
-
-def stop_at(monkeypatch, step, number=signal.SIGINT):
-    record = Run.record
-
-    def signalled(run, at, *rest):
-        if at == step:
-            signal.raise_signal(number)
-        record(run, at, *rest)
-
-    monkeypatch.setattr(Run, "record", signalled)
-
-
 @pytest.mark.parametrize(
     "number, dtype", [(signal.SIGINT, "auto"), (stop_signals()[-1], "float16")]
 )
-def test_a_stopped_run_resumes_bit_for_bit(tiny, monkeypatch, number, dtype):
-    shared = dict(max_iters=9, dropout=0.2, log_interval=2, eval_interval=3, dtype=dtype)
-    straight, stopped = tiny("straight", **shared), tiny("stopped", **shared)
-    train(straight)
-    stop_at(monkeypatch, 5, number)
-    with pytest.raises(Interrupted, match="saved step 5"):
-        train(stopped)
-    train(command(init_from="resume", out_dir=stopped.out_dir))
-    assert_same_run(straight, stopped)
+def test_a_stopped_run_resumes_bit_for_bit(tiny, number, dtype):
+    cfg = tiny(dropout=0.2, log_interval=2, eval_interval=2, dtype=dtype)
+    assert_resumes_exactly(cfg, number=number)
 
 
 @posix
-def test_sigterm_prints_a_command_that_resumes(text, tmp_path):
+def test_sigterm_prints_a_command_that_resumes(text, tmp_path, monkeypatch):
     arguments = flags(**TINY | dict(dataset=text, max_iters=10**6, quiet=False))
     process = subprocess.Popen(
         [sys.executable, ROOT / "train.py", *arguments],
@@ -78,8 +61,9 @@ def test_sigterm_prints_a_command_that_resumes(text, tmp_path):
     (run,) = (tmp_path / "out").iterdir()
     end = checkpoint.find(run).step + 2
     python, path, *resume = error.splitlines()[-1].split()
-    done = script(path, *resume, f"--max_iters={end}", cwd=tmp_path)
-    assert (python, done.returncode, checkpoint.find(run).step) == ("python", 0, end), done.stderr
+    monkeypatch.chdir(tmp_path)
+    script_here(path, *resume, f"--max_iters={end}")
+    assert (python, checkpoint.find(run).step) == ("python", end)
 
 
 def train_until_killed(cfg, signal_file, in_save):
@@ -102,12 +86,10 @@ def test_thirty_sigkills_change_nothing(tiny, tmp_path):
     shared = dict(dropout=0.1, log_interval=1, eval_interval=7, checkpoint_interval=2)
     shared |= dict(max_iters=240, eval_tokens=64)
     straight, killed = tiny("straight", **shared), tiny("killed", **shared)
-    context = multiprocessing.get_context("forkserver")  # imports torch once, not thirty times
-    context.set_forkserver_preload(["torch._dynamo", "pytest", "numpy", "tqdm"])
     rng, torn_saves = random.Random(0), 0
     for kill in range(30):
         cfg, ready = killed.replace(init_from="resume") if kill else killed, tmp_path / f"{kill}"
-        child = context.Process(target=train_until_killed, args=(cfg, ready, kill % 2))
+        child = forkserver().Process(target=train_until_killed, args=(cfg, ready, kill % 2))
         child.start()
         while child.is_alive() and not ready.exists():
             time.sleep(0.001)
@@ -214,9 +196,9 @@ def test_a_changed_setting_is_honoured_or_refused_by_name(tiny):
     for name, value in dict(n_layer=3, seed=5, tokenizer="byte", momentum=0.1, max_iters=2).items():
         with pytest.raises(UserError, match=f"{name}={value}"):
             train(again.replace(**{name: value}))
-    before = outcome(cfg)[0]["head.weight"]
+    before = weights_of(cfg)["head.weight"]
     assert train(again.replace(max_iters=8, learning_rate=0, adamw_learning_rate=0))["step"] == 8
-    assert torch.equal(outcome(cfg)[0]["head.weight"], before)
+    assert torch.equal(weights_of(cfg)["head.weight"], before)
 
 
 def test_the_text_may_move_but_not_change(tiny, text):
@@ -255,11 +237,9 @@ def test_fine_tuning_starts_from_the_weights_and_the_tokenizer(tiny, tmp_path, m
     assert contents(base.out_dir) == before
 
 
-def test_a_runs_folder_alone_never_makes_a_plug_in_run(tiny, monkeypatch):
+def test_a_runs_folder_alone_never_makes_a_plug_in_run(tiny):
     cfg = tiny(optimizer="config/optimizers/lion.py")
-    stop_at(monkeypatch, 2)
-    with pytest.raises(Interrupted, match="--optimizer=config/optimizers/lion.py"):
-        train(cfg)
+    assert "--optimizer=config/optimizers/lion.py" in stop(cfg, 2)
     with pytest.raises(UserError, match="if you trust it"):
         command(init_from="resume", out_dir=cfg.out_dir)
     named = command(init_from="resume", out_dir=cfg.out_dir, optimizer=cfg.optimizer)

@@ -3,16 +3,14 @@
 import os
 import re
 import shutil
-import sys
 from itertools import product
 from pathlib import Path
 
 import pytest
 import scale_edits as edits
 import torch
-from conftest import ROOT, configured, world_of
+from conftest import ROOT, assert_same_weights, configured, lines_of, weights_of, world_of
 from scale_worker import (
-    Group,
     compiled,
     each_its_own,
     example,
@@ -26,11 +24,8 @@ from scale_worker import (
 
 import sample
 from nanokimi.errors import Diverged, Interrupted, UserError
-from nanokimi.run import checkpoint, report
-from nanokimi.run.metrics import read_metrics
+from nanokimi.run import checkpoint
 from train import train
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loopback device")
 
 # 7 x 2 sequences a step, and 4 experts, do not divide among 3 ranks; nor do most matrices' rows.
 HARD = dict(batch_size=7, gradient_accumulation_steps=2, qk_clip=0.3, balance_rate=0.02)
@@ -49,32 +44,14 @@ def matrix(names, *axes, quick):
     )
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    """ranks[n](job, ...) runs a job on n ranks; ranks[1] is this process, with no torchrun."""
-    groups = {size: Group(size, tmp_path_factory.mktemp("store")) for size in (2, 3)}
-    yield {1: lambda job, *arguments: [job(*arguments)], **groups}
-    for group in groups.values():
-        group.close()
-
-
 @pytest.fixture
 def hard(tiny, monkeypatch):
-    monkeypatch.setattr(report, "plot_loss", lambda *_: None)
     return lambda name, **changes: tiny(name, **HARD | changes)
 
 
-def weights(cfg):
-    return checkpoint.find(cfg.out_dir).weights()
-
-
-def lines(cfg):
-    return read_metrics(Path(cfg.out_dir))
-
-
 def assert_same(cfg, reference, atol=1e-4):
-    torch.testing.assert_close(weights(cfg), weights(reference), rtol=0, atol=atol)
-    for a, b in zip(lines(cfg), lines(reference), strict=True):
+    assert_same_weights(cfg, reference, atol=atol)
+    for a, b in zip(lines_of(cfg), lines_of(reference), strict=True):
         for key in b.keys() - {"train_seconds", "optimizer_bytes"}:
             torch.testing.assert_close(a[key], b[key], rtol=atol, atol=atol, msg=f"{key}: {a} {b}")
 
@@ -88,10 +65,10 @@ def test_a_stage_matches_one_process(hard, ranks, size, stage, optimizer):
     shared = hard("shared", optimizer=optimizer, zero_stage=stage)
     one, many = observed(alone), ranks[size](observed, shared)
     assert_same(shared, alone)
-    for line in lines(alone):  # the case is as hard as it claims
+    for line in lines_of(alone):  # the case is as hard as it claims
         assert line["max_logit"] > alone.qk_clip * (line["step"] == 1)
         assert line["expert_load"][0][0] == 0
-    assert lines(alone)[0]["grad_norm"] > alone.grad_clip
+    assert lines_of(alone)[0]["grad_norm"] > alone.grad_clip
 
     def total(key):
         return sum(rank[key] for rank in many) / one[key]
@@ -105,7 +82,7 @@ def test_a_stage_matches_one_process(hard, ranks, size, stage, optimizer):
     if stage < 2:
         assert len({rank["checksum"] for rank in many}) == 1
     model = sample.load(shared.out_dir)[0]
-    torch.testing.assert_close(model.state_dict(), weights(alone), rtol=0, atol=1e-4)
+    torch.testing.assert_close(model.state_dict(), weights_of(alone), rtol=0, atol=1e-4)
 
 
 @matrix("size stage", (2, 3), STAGES, quick=[(3, 1), (3, 3)])
@@ -183,7 +160,7 @@ def test_master_weights_are_clipped_in_full_precision(hard, ranks, size, stage):
     shared = hard("shared", **still, zero_stage=stage)
     observed(start), observed(plain), ranks[size](observed, shared)
     name = "blocks.1.attn.q_up.weight"
-    ours, expected = (weights(cfg)[name] / weights(start)[name] for cfg in (shared, plain))
+    ours, expected = (weights_of(cfg)[name] / weights_of(start)[name] for cfg in (shared, plain))
     assert expected.max() < 0.99
     torch.testing.assert_close(ours, expected, rtol=0.02, atol=0)
     assert ours.std(1).max() < 1e-6  # a row has one factor: nothing went through bf16
@@ -203,7 +180,7 @@ def test_one_ranks_overflow_skips_the_step_on_all(hard, ranks, stage):
     half = dict(dtype="float16", zero_stage=stage, max_iters=3)
     alone, shared = hard("alone", **half), hard("shared", **half)
     one, many = overflowing(alone, 2), ranks[3](overflowing, shared, 2)
-    assert lines(shared)[1]["grad_norm"] is None
+    assert lines_of(shared)[1]["grad_norm"] is None
     assert many[0]["val_loss"] == pytest.approx(one["val_loss"], abs=0.001)
     assert checkpoint.find(shared.out_dir).meta["scaler"]["scale"] == 2**15
 
@@ -260,7 +237,7 @@ def test_a_released_run_resumes(hard, ranks, text, tmp_path, name, size):
     changes |= dict(first_moment_dtype="float32", second_moment_dtype="float32")
     cfg = configured(**checkpoint.find(run).settings | changes)
     result = ranks[size](train, cfg)[0]
-    losses = [line["loss"] for line in lines(cfg)[3:]]
+    losses = [line["loss"] for line in lines_of(cfg)[3:]]
     assert [*losses, result["val_loss"]] == pytest.approx(RELEASED_RUNS[name], abs=1e-4)
 
 
@@ -399,7 +376,7 @@ def test_a_plug_in_gets_whole_matrices_or_is_refused(hard, ranks, tmp_path):
     masters = ranks[2](
         observed, hard("masters", optimizer=str(path), zero_stage=1, master_weights=True)
     )
-    assert masters[0]["val_loss"] == pytest.approx(lines(alone)[-1]["val_loss"], abs=0.01)
+    assert masters[0]["val_loss"] == pytest.approx(lines_of(alone)[-1]["val_loss"], abs=0.01)
     with pytest.raises(UserError, match="first_moment_dtype=float8 needs optimizer=muon or adamw"):
         observed(hard("small", optimizer=str(path), first_moment_dtype="float8"))
 

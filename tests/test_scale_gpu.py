@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from conftest import build_model, build_optimizer, world_of
+from conftest import build_model, build_optimizer, weights_of, world_of
 
-from nanokimi.run import checkpoint, report
 from nanokimi.settings.checks import with_widths
 from train import train
 
@@ -16,11 +15,6 @@ BASE = dict(device="cuda", ns_backend="torch", n_embd=64, max_iters=4, learning_
 BASE |= dict(gradient_accumulation_steps=2, batch_size=16, qk_clip=0.5, eval_interval=2)
 SMALL = dict(master_weights=True, first_moment_dtype="float8", second_moment_dtype="bfloat16")
 SMALL |= dict(offload="both", activation_checkpointing=True)
-
-
-@pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    monkeypatch.setattr(report, "plot_loss", lambda *_: None)
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +35,7 @@ def as_rank():
 
 def distance(cfg, reference):
     """How far two runs ended from each other, as a share of how far the second moved."""
-    a, b = (checkpoint.find(x.out_dir).weights() for x in (cfg, reference))
+    a, b = (weights_of(x) for x in (cfg, reference))
     start = build_model(with_widths(reference), len(b["head.weight"])).state_dict()
     apart, moved = (torch.cat([(x[k] - b[k]).flatten() for k in b]).norm() for x in (a, start))
     return float(apart / moved)

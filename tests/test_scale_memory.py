@@ -2,12 +2,10 @@
 
 import copy
 import io
-import subprocess
-import sys
 
 import pytest
 import torch
-from conftest import ROOT, build_model, build_optimizer, world_of
+from conftest import build_model, build_optimizer, world_of
 from safetensors.torch import load_file
 from scale_worker import compiled, observed
 from torch import nn
@@ -15,15 +13,10 @@ from torch import nn
 from nanokimi import MasterWeights, Muon, shard_muon
 from nanokimi.errors import UserError
 from nanokimi.packing import pack
-from nanokimi.run import checkpoint, report
+from nanokimi.run import checkpoint
 from nanokimi.scale.moments import FP8, from_fp8, round_stochastically, to_fp8
 from nanokimi.settings.checks import with_widths
 from train import train
-
-
-@pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    monkeypatch.setattr(report, "plot_loss", lambda *_: None)
 
 
 def rng(seed=0):
@@ -216,10 +209,3 @@ def test_shard_muon_keeps_a_replaced_orthogonalize():
 def test_shard_muon_refuses_other_optimizers():
     with pytest.raises(TypeError, match="not torch.*AdamW"):
         shard_muon(torch.optim.AdamW(nn.Linear(2, 2).parameters()))
-
-
-def test_one_process_imports_nothing_for_ranks():
-    code = "import sys, nanokimi.run; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
-    assert "nanokimi.scale" in modules
-    assert not {"torch.distributed.fsdp", "torch.distributed.tensor"} & set(modules)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TINY, flags
+from conftest import ROOT, TINY, flags, weights_of
 from scale_worker import LOOPBACK
 
 from nanokimi.run import checkpoint, updates
@@ -67,7 +67,7 @@ def ranks_of(agent):
 def assert_as_on_one_process(run, tiny):
     saved = checkpoint.find(run)
     train(alone := tiny("alone", **FLAT, max_iters=saved.step))
-    expected = checkpoint.find(alone.out_dir).weights()
+    expected = weights_of(alone)
     torch.testing.assert_close(saved.weights(), expected, rtol=0, atol=1e-4)
     assert [line["step"] for line in read_metrics(run)] == [*range(1, saved.step + 1)]
 
@@ -139,14 +139,13 @@ def test_an_error_is_said_once(torchrun, settings, bad):
 STARVED = """
 import atexit, os, pathlib, sys, torch
 from nanokimi import scale
-from train import Settings
 
 cores = sorted(os.sched_getaffinity(0))
 os.sched_setaffinity(0, [cores[int(os.environ["RANK"]) % len(cores)]])
 sys.setswitchinterval(1)
 atexit.register(sum, range(10**7))  # keeps the GIL for a while, just before the end
 with scale.main_process_reports():
-    world = world_of(configured(device="cpu"))
+    world = scale.join(scale.Machine(device="cpu"), 0, 64)
     for task in pathlib.Path("/proc/self/task").iterdir():
         if "pt_gloo" in (task / "comm").read_text():
             os.setpriority(os.PRIO_PROCESS, int(task.name), 19)

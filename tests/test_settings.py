@@ -1,5 +1,5 @@
 import pytest
-from conftest import ROOT, configured, flags, script
+from conftest import ROOT, configured, flags, script_here
 from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
@@ -180,7 +180,7 @@ def test_shipped_configs_load_from_any_folder(path, tmp_path, monkeypatch):
     assert checks.with_widths(parse(f"config/{path.name}")).out_dir == ""
 
 
-def test_a_script_fails_with_one_line(tmp_path):
-    done = script("train.py", "--batchsize=4", cwd=tmp_path)
-    assert done.returncode == 1
-    assert done.stderr == "error: there is no setting 'batchsize'; did you mean batch_size?\n"
+def test_a_script_fails_with_one_line():
+    with pytest.raises(SystemExit) as stopped:
+        script_here("train.py", "--batchsize=4")
+    assert stopped.value.code == "error: there is no setting 'batchsize'; did you mean batch_size?"

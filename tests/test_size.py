@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, command, edited_model, weights_of
+from conftest import ROOT, assert_same_weights, command, edited_model
 
 import nanokimi
 from data.batches import train_batch
@@ -184,7 +184,7 @@ def test_the_printed_flags_repeat_the_run_and_it_resumes(text, tmp_path, monkeyp
     assert printed == "to repeat this run, replace --minutes with --size=1 --max_iters=11"
 
     again = nanokimi.fit(config, size=1, max_iters=11, out_dir=tmp_path / "again", **values)
-    torch.testing.assert_close(weights_of(timed.folder), weights_of(again.folder), rtol=0, atol=0)
+    assert_same_weights(timed, again)
     resumed = nanokimi.fit(config, minutes=1, init_from="resume", out_dir=timed.folder, **values)
     assert resumed.metrics == timed.metrics
 

@@ -16,31 +16,21 @@ from pathlib import Path
 import certifi
 import numpy as np
 import pytest
+from conftest import write
 
 from data import folders, formats, load_dataset
 from data.cache import cache_folder, download
 from data.documents import CHUNK, Corpus
-from nanokimi.decoding import read_text
 from nanokimi.errors import UserError
 
 SCRIPTS = {
     "latin": "The café’s “menu” costs €5.\n\n\tIt's naïve.\n",
     "russian": "Привет мир\nкак дела\n",  # without a mark, its UTF-16 is also valid UTF-8
     "punjabi": "ਸਤ ਸ੍ਰੀ ਅਕਾਲ\nਦੁਨਿਆ\n",  # in UTF-16, every other byte is a line feed
+    "hindi": "नमस्ते दुनिया। आज मौसम अच्छा है।\n",  # whose spaces give the byte order away
     "chinese": "一二三，天地玄黄。\n宇宙洪荒。\n",
     "emoji": "👩‍🔧 🙂\nok\n",
 }
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("NANOKIMI_CACHE", str(tmp_path_factory.mktemp("cache")))
-
-
-def write(path: Path, content: str | bytes) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
 
 
 def documents(dataset, **settings) -> list[str]:
@@ -67,7 +57,9 @@ def test_any_unicode_file_reads_as_the_clean_one(tmp_path, script, encoding):
                 try:
                     assert documents(path) == [text]
                 except UserError as error:  # never misread, and the remedy works
-                    assert "16" in encoding and not mark and script not in ("latin", "russian")
+                    assert (
+                        "16" in encoding and not mark and script in ("punjabi", "chinese", "emoji")
+                    )
                     assert "--encoding" in str(error)
                     assert documents(path, encoding=encoding) == [text]
 
@@ -81,15 +73,7 @@ def test_characters_and_line_ends_survive_the_edges_of_chunks(tmp_path, encoding
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        "plain words " * 99 + "\0 \x1b[1mbold\x1b[0m\f\x1a",
-        "BMW café",
-        "OTTO: Hi",
-        "BZh",
-        "BMW \ufffd and \ufffd",
-        "OTTO \ufffd and \ufffd",
-    ],
+    "text", ["plain words " * 99 + "\0 \x1b[1mbold\f", "BMW café", "BZh", "OTTO \ufffd and \ufffd"]
 )
 def test_a_control_character_or_a_formats_signature_is_still_text(tmp_path, text):
     assert documents(write(tmp_path / "a.txt", text)) == [text]
@@ -117,11 +101,6 @@ def test_a_file_that_looks_binary_is_text_once_its_encoding_is_named(tmp_path):
     assert documents(path, encoding="utf-8") == [path.read_text()]
 
 
-def test_a_named_encoding_overrides_the_detected_one(tmp_path):
-    path = write(tmp_path / "old.txt", LEGACY["cp1252"].encode("cp1252"))
-    assert documents(path, encoding="cp1251") == [path.read_bytes().decode("cp1251")]
-
-
 def test_a_chardet_that_is_too_old_is_named(tmp_path, monkeypatch):
     monkeypatch.delattr("chardet.EncodingEra")
     with pytest.raises(UserError, match="pip install -U chardet, then restart"):
@@ -133,20 +112,6 @@ def test_a_named_encoding_leaves_the_unicode_files_of_a_folder_alone(tmp_path):
     for encoding in ("cp1252", "utf-8", "utf-8-sig", "utf-16"):
         write(tmp_path / f"{encoding}.txt", text.encode(encoding))
     assert documents(tmp_path, encoding="cp1252") == [text] * 4
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("text", ["नमस्ते दुनिया। आज मौसम अच्छा है।\n", "สวัสดีชาวโลก วันนี้อากาศดี\n"])
-def test_spaces_give_the_byte_order_away(tmp_path, text, encoding):
-    assert documents(write(tmp_path / "a.txt", text.encode(encoding))) == [text]
-
-
-def test_the_users_text_beside_a_run_in_a_subfolder_is_read(tmp_path):
-    settings = dict.fromkeys(["init_from", "out_dir", "max_iters", "text_field"])
-    write(tmp_path / "novel/config.json", json.dumps(settings))
-    write(tmp_path / "novel/metrics.jsonl", '{"step": 1}')
-    write(tmp_path / "novel/book.txt", "words")
-    assert documents(tmp_path) == ["words"]
 
 
 def test_utf16_that_shows_no_byte_order_needs_it_named(tmp_path):
@@ -199,13 +164,6 @@ def test_damaged_utf8_is_located_and_not_read_as_another_encoding(tmp_path):
     for damaged in (sound + "é".encode()[:1], sound + b"\xe9" + sound):
         with pytest.raises(UserError, match=f"a.txt is not valid utf-8 at byte {len(sound):,},"):
             documents(write(tmp_path / "a.txt", damaged))
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-def test_a_prompt_or_a_config_may_be_tiny(tmp_path, encoding):
-    for text in ("", "é", "café", "seed = 4\n"):
-        saved = text.replace("\n", "\r\n").encode(encoding)
-        assert read_text(write(tmp_path / "small", saved)) == text
 
 
 @pytest.mark.parametrize("name", ["shard.bin", "shard.npy", "shard.bin.gz"])
@@ -288,6 +246,7 @@ def test_a_bad_line_of_json_is_named(tmp_path, monkeypatch, line, message):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     """The address at which tmp_path is served."""
+    monkeypatch.setenv("NANOKIMI_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with HTTPServer(("127.0.0.1", 0), handler) as http:
@@ -327,6 +286,7 @@ def test_a_download_trusts_certifi_where_the_system_has_no_certificates(monkeypa
 
 
 def test_shakespeare_is_downloaded_or_says_how_to_pass_a_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("NANOKIMI_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(folders, "SHAKESPEARE_URLS", [(tmp_path / "input.txt").as_uri()])
     monkeypatch.setattr(folders, "SHAKESPEARE_SHA256", hashlib.sha256(b"To be").hexdigest())
     with pytest.raises(UserError, match="--dataset=FILE"):

@@ -1,14 +1,12 @@
 """Embeddings with sparse=True, against their dense equivalents."""
 
-import sys
 from copy import deepcopy
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, command, weights_of
-from scale_worker import Group
-from stopping import stopped_and_resumed
+from conftest import assert_resumes_exactly, assert_same_weights, weights_of, write
 from torch import nn
 from torch.testing import assert_close
 
@@ -35,17 +33,15 @@ class Model(Kimi):
 
 
 @pytest.fixture
-def values(text, tmp_path):
-    """values(name, **changes): the flags of a tiny run of a model with two sparse tables."""
-    (tmp_path / "tables.py").write_text(MODEL, encoding="utf-8")
-    shared = TINY | dict(model=str(tmp_path / "tables.py"), dataset=str(text), n_experts=0)
-    shared |= dict(max_iters=4, grad_clip=0.1, final_eval_tokens=256)
-    return lambda name, **changes: shared | dict(out_dir=str(tmp_path / name)) | changes
+def tables(tiny, tmp_path):
+    """Like tiny, for a model with two sparse tables."""
+    model = write(tmp_path / "tables.py", MODEL)
+    return partial(tiny, model=model, n_experts=0, max_iters=4, grad_clip=0.1)
 
 
-def trained(values):
-    train(command(**values))
-    return weights_of(values["out_dir"])
+def trained(cfg):
+    train(cfg)
+    return weights_of(cfg)
 
 
 @pytest.mark.parametrize("sparse", [True, False])
@@ -84,34 +80,34 @@ def test_clipping_equals_torchs_on_dense_gradients(max_norm):
         assert_close(ours.grad.to_dense(), theirs.grad)
 
 
-def test_accumulation_and_dense_gradients_take_the_same_steps(values, monkeypatch, capsys):
-    expected = trained(values("whole"))
-    halves = trained(values("halves", batch_size=2, gradient_accumulation_steps=2))
+def test_accumulation_and_dense_gradients_take_the_same_steps(tables, monkeypatch, capsys):
+    expected = trained(tables("whole"))
+    halves = trained(tables("halves", batch_size=2, gradient_accumulation_steps=2))
     assert_close(halves, expected, rtol=0, atol=1e-4)
     assert "dense gradients" not in capsys.readouterr().err
 
     monkeypatch.setattr(nn.Module, "compile", lambda model: None)  # which takes a minute
-    assert_close(trained(values("dense", compile=True)), expected, rtol=0, atol=1e-4)
+    assert_close(trained(tables("dense", compile=True)), expected, rtol=0, atol=1e-4)
     assert "dense gradients with compile" in capsys.readouterr().err
 
 
-def test_half_precision_and_small_state_follow_fp32(values):
-    expected = train(command(**values("fp32", log_interval=1)))
+def test_half_precision_and_small_state_follow_fp32(tables):
+    expected = train(tables("fp32", log_interval=1))
     for changes in [
         dict(dtype="float16"),  # with loss scaling
         dict(dtype="bfloat16", master_weights=True),
         dict(first_moment_dtype="bfloat16"),
     ]:
-        result = train(command(**values("half", overwrite=True, **changes)))
+        result = train(tables("half", overwrite=True, **changes))
         assert result["val_loss"] == pytest.approx(expected["val_loss"], abs=0.02), changes
         assert result["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.1), changes
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "sgd", "normuon", "torch.optim.RMSprop"])
-def test_tables_have_their_own_rule_beside_any_optimizer_and_resume(values, optimizer, capsys):
+def test_tables_have_their_own_rule_beside_any_optimizer_and_resume(tables, optimizer, capsys):
     shared = dict(optimizer=optimizer, sparse_learning_rate=0.25, learning_rate=0.001)
-    start = trained(values("start", **shared, max_iters=0))
-    after = trained(values("one", **shared, max_iters=1, quiet=False))
+    start = trained(tables("start", **shared, max_iters=0))
+    after = trained(tables("one", **shared, max_iters=1, quiet=False))
     assert "row-wise Adagrad on" in " ".join(capsys.readouterr().out.split())
     for name in ("embed.weight", "bag.weight"):
         moves = (after[name] - start[name]).square().mean(1).sqrt()
@@ -119,9 +115,7 @@ def test_tables_have_their_own_rule_beside_any_optimizer_and_resume(values, opti
         assert len(moved) > 5
         assert_close(moved, torch.full_like(moved, 0.25), rtol=1e-3, atol=0)
 
-    broken = command(**values("broken", **shared))
-    stopped_and_resumed(broken, after=2)
-    assert_close(weights_of(broken.out_dir), trained(values("whole", **shared)), rtol=0, atol=0)
+    assert_resumes_exactly(tables("whole", **shared))
 
 
 def test_the_rate_gets_a_note_without_a_table(tiny, capsys):
@@ -129,21 +123,11 @@ def test_the_rate_gets_a_note_without_a_table(tiny, capsys):
     assert "sparse_learning_rate (with no sparse embedding)" in capsys.readouterr().err
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loopback device")
-def test_ranks_take_the_steps_of_one_process_or_refuse_to_shard(values, tmp_path):
-    expected = trained(values("alone"))
-    ranks = Group(2, tmp_path)
-    try:
-        for stage in (0, 1):
-            weights, _ = ranks(trained_as_lists, values(f"stage{stage}", zero_stage=stage))
-            weights = {name: torch.tensor(value) for name, value in weights.items()}
-            assert_close(weights, expected, rtol=0, atol=2e-4)
-        for error in ranks(trained_as_lists, values("sharded", zero_stage=2)):
-            assert isinstance(error, UserError) and "use zero_stage=0 or 1" in str(error)
-        assert not (tmp_path / "sharded").exists()
-    finally:
-        ranks.close()
-
-
-def trained_as_lists(values):
-    return {name: weight.tolist() for name, weight in trained(values).items()}
+def test_ranks_take_the_steps_of_one_process_or_refuse_to_shard(tables, ranks, tmp_path):
+    train(alone := tables("alone"))
+    for stage in (0, 1):
+        ranks[2](train, cfg := tables(f"stage{stage}", zero_stage=stage))
+        assert_same_weights(cfg, alone, atol=2e-4)
+    for error in ranks[2](train, tables("sharded", zero_stage=2)):
+        assert isinstance(error, UserError) and "use zero_stage=0 or 1" in str(error)
+    assert not (tmp_path / "sharded").exists()

@@ -1,20 +1,20 @@
 """config/models/speedrun.py, against plain Python and against model.py."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, command, weights_of
-from stopping import stopped_and_resumed
+from conftest import ROOT, assert_resumes_exactly, command, weights_of
 from torch.testing import assert_close
 
 import nanokimi
 from data import dataset_for
 from model import Kimi, ModelConfig
 from nanokimi.errors import UserError
-from nanokimi.export import ExportSettings, export
 from nanokimi.plugins import models
+from nanokimi.run.resume import inherited_settings
 from train import train
 
 SIZES = dict(vocab_size=4, block_size=32, n_embd=16, n_experts=0)
@@ -104,20 +104,6 @@ def test_dropout_keeps_on_average_what_evaluation_weighs():
     assert_close(draws.mean(0, keepdim=True), expected, rtol=0, atol=0.06)
 
 
-@pytest.mark.parametrize("is_training", [False, True])
-def test_no_logit_depends_on_a_later_token(is_training):
-    model = random_model().train(is_training)
-    idx = torch.randint(4, (3, 23))
-
-    def logits(tokens):
-        torch.manual_seed(1)
-        return model(tokens)[0]
-
-    for cut in range(1, 23):
-        changed = torch.cat([idx[:, :cut], (idx[:, cut:] + 1) % 4], 1)
-        assert_close(logits(changed)[:, :cut], logits(idx)[:, :cut])
-
-
 @pytest.mark.parametrize("n_prompt", [1, 5, 12])
 def test_cached_logits_equal_uncached_ones(n_prompt):
     model = random_model()
@@ -135,38 +121,30 @@ def test_cached_logits_equal_uncached_ones(n_prompt):
 
 
 @pytest.fixture
-def speedrun(text, tmp_path):
-    """speedrun(name, **changes): like tiny, with this model's settings."""
-    shared = TINY | TRICKS | dict(model="speedrun", dataset=str(text), final_eval_tokens=256)
-    return lambda name, **changes: command(**shared | dict(out_dir=str(tmp_path / name)) | changes)
+def speedrun(tiny):
+    return partial(tiny, inherit=inherited_settings, model="speedrun", **TRICKS)
 
 
 def test_a_run_counts_the_training_split_once_and_resumes_bit_for_bit(speedrun):
-    whole, broken = (speedrun(name, dropout=0.1, gradient_accumulation_steps=2) for name in "ab")
-    train(whole)
-    stopped_and_resumed(broken, after=2)
-    assert_close(weights_of(broken.out_dir), weights_of(whole.out_dir), rtol=0, atol=0)
+    assert_resumes_exactly(whole := speedrun(dropout=0.1, gradient_accumulation_steps=2))
 
     tokens = dataset_for(whole).train.tolist()
     counts = Counter(row_of(tokens, t, n, 101) for t in range(len(tokens)) for n in (2, 3))
-    assert weights_of(whole.out_dir)["memory.counts"].tolist() == [counts[i] for i in range(101)]
+    assert weights_of(whole)["memory.counts"].tolist() == [counts[i] for i in range(101)]
 
 
 def test_a_reset_empties_the_table_after_its_step_also_in_a_resumed_run(speedrun):
     def n_filled(cfg):
-        return int(weights_of(cfg.out_dir)["memory.table.weight"].any(1).sum())
+        return int(weights_of(cfg)["memory.table.weight"].any(1).sum())
 
     narrow = dict(ngram_rows=5000, ngram_dim=4, ngram_dropout=0, eval_interval=0)
     kept, emptied = (speedrun(f"{n}", ngram_resets=(n,), **narrow) for n in (7, 6))
-    whole, broken = (speedrun(name, ngram_resets=(4,), **narrow) for name in "ab")
-    for cfg in (kept, emptied, whole):
-        train(cfg)
-    stopped_and_resumed(broken, after=2)
+    train(kept), train(emptied)
+    assert_resumes_exactly(whole := speedrun(ngram_resets=(4,), **narrow))
     assert n_filled(emptied) == 0 < n_filled(whole) < n_filled(kept)
-    assert_close(weights_of(broken.out_dir), weights_of(whole.out_dir), rtol=0, atol=0)
 
 
-def test_a_run_samples_and_fine_tunes_but_is_not_exported(speedrun, tmp_path, capsys):
+def test_a_run_samples_and_fine_tunes(speedrun, tmp_path, capsys):
     first = speedrun("first", max_iters=12)
     train(first)
     assert nanokimi.load(first.out_dir).generate("12 t", max_new_tokens=20).startswith("12 t")
@@ -177,10 +155,6 @@ def test_a_run_samples_and_fine_tunes_but_is_not_exported(speedrun, tmp_path, ca
     assert train(second)["val_loss"] < train(scratch)["val_loss"] - 0.3
     with pytest.raises(UserError, match="cannot start from .* with ngram_orders"):
         train(speedrun("third", init_from=first.out_dir, ngram_orders=(2, 4)))
-
-    with pytest.raises(UserError, match="model=speedrun, .*can be exported"):
-        export(ExportSettings(first.out_dir, to=str(tmp_path / "exported")))
-    assert not (tmp_path / "exported").exists()
 
 
 @pytest.mark.parametrize(

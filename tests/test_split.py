@@ -5,7 +5,8 @@ import random
 from collections import Counter
 
 import pytest
-from test_sources import documents, write
+from conftest import write
+from test_sources import documents
 
 from data import load_dataset
 

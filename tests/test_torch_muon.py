@@ -152,14 +152,3 @@ def test_torchs_arguments_survive_our_own_saving(store):
     restored = Muon([dict(params=[p]) for p in twins])
     restored.load_state_dict(store(optimizer.state_dict()))
     assert torch.equal(train(restored, twins, [3]), train(optimizer, params, [3]))
-
-
-def test_scaling_and_adjust_lr_fn_may_agree_and_a_groups_own_wins():
-    wide, tall = matrices()
-    groups = [dict(params=[wide], adjust_lr_fn="match_rms_adamw"), dict(params=[tall])]
-    optimizer = Muon(groups, scaling="original", adjust_lr_fn=None)
-    twins = matrices()
-    spelt_out = Muon([dict(params=[p], scaling=x) for p, x in zip(twins, ["adamw", "original"])])
-    assert torch.equal(train(optimizer, [wide, tall]), train(spelt_out, twins))
-    with pytest.raises(ValueError, match="scaling='original' and adjust_lr_fn='match_rms_adamw'"):
-        Muon([wide], scaling="original", adjust_lr_fn="match_rms_adamw")

@@ -9,7 +9,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import build_model, configured, k2, world_of
+from conftest import (
+    assert_same_weights,
+    build_model,
+    configured,
+    k2,
+    lines_of,
+    weights_of,
+    world_of,
+)
 from torch.overrides import TorchFunctionMode
 
 import sample
@@ -17,27 +25,18 @@ from data import dataset_for, load_dataset
 from data.batches import train_batch, val_windows
 from nanokimi import device
 from nanokimi.errors import Diverged, UserError
-from nanokimi.run import Run, checkpoint
-from nanokimi.run.metrics import read_metrics
+from nanokimi.run import Run, checkpoint, updates, watch
 from nanokimi.settings import checks
 from nanokimi.settings.checks import with_widths
 from optimizer import create_optimizer
 from train import lr_factor, train
 
 
-def weights(cfg):
-    return checkpoint.find(cfg.out_dir).weights()
-
-
-def lines(cfg):
-    return read_metrics(Path(cfg.out_dir))
-
-
 @pytest.mark.plots
 def test_it_learns_and_reports(tiny, capsys):
     cfg = tiny(max_iters=60, n_embd=32, batch_size=16, quiet=False, sample_tokens=20)
     result = train(cfg)
-    log = lines(cfg)
+    log = lines_of(cfg)
     assert result == log[-1]
     assert result["val_loss"] < 0.6 * log[0]["loss"]
     assert [line["tokens"] for line in log] == [line["step"] * 16 * 16 for line in log]
@@ -45,17 +44,8 @@ def test_it_learns_and_reports(tiny, capsys):
     assert sum(result["expert_load"][0]) == pytest.approx(1) and result["max_logit"] > 0
     assert (Path(cfg.out_dir) / "loss.png").read_bytes().startswith(b"\x89PNG")
     out = capsys.readouterr().out
-    for word in [
-        "cpu",
-        "float32",
-        "torch back end",
-        "active",
-        "1 file, 1 document",
-        f"{60 * 256 / len(dataset_for(cfg).train):.2f} passes",
-        "Muon on",
-        "AdamW on",
-        "tokens/s",
-    ]:
+    passes = f"{60 * 256 / len(dataset_for(cfg).train):.2f} passes"
+    for word in ["cpu", "float32", "torch back end", "1 file, 1 document", passes, "tokens/s"]:
         assert word in " ".join(out.split())  # a long path wraps its line
     assert "\r" not in out and len(out.split("loss.png\n")[1].strip()) >= 15  # the sample
     total = sum(p.numel() for p in sample.load(cfg.out_dir)[0].parameters())
@@ -80,7 +70,7 @@ def test_evaluating_and_logging_more_often_changes_no_weight(tiny):
     rarely = tiny("rarely", eval_interval=0, log_interval=0, **shared)
     often = tiny("often", eval_interval=1, log_interval=1, checkpoint_interval=1, **shared)
     train(rarely), train(often)
-    torch.testing.assert_close(weights(rarely), weights(often), rtol=0, atol=0)
+    assert_same_weights(rarely, often)
 
 
 def test_the_loop_is_the_one_that_a_reader_would_write(tiny):
@@ -102,7 +92,7 @@ def test_the_loop_is_the_one_that_a_reader_would_write(tiny):
             group["lr"] = lr
         optimizer.step(), optimizer.zero_grad()
         assert model.after_step(0.4, 0.1)["max_logit"] > 0.4
-    torch.testing.assert_close(weights(cfg), model.state_dict())
+    torch.testing.assert_close(weights_of(cfg), model.state_dict())
 
 
 def test_dropout_and_the_evaluations_size_take_effect(tiny):
@@ -111,19 +101,24 @@ def test_dropout_and_the_evaluations_size_take_effect(tiny):
         for name, changes in [("a", {}), ("b", dict(dropout=0.3)), ("c", dict(eval_tokens=16))]
     )
     assert train(plain)["val_loss"] == train(brief)["val_loss"] != train(dropped)["val_loss"]
-    assert lines(plain)[1]["val_loss"] != lines(brief)[1]["val_loss"]
+    assert lines_of(plain)[1]["val_loss"] != lines_of(brief)[1]["val_loss"]
 
 
-def test_the_clock_stops_for_evaluating_and_saving(tiny, monkeypatch):
-    now, forward, save = [0.0], k2.Kimi.forward, checkpoint.save
+def test_the_clock_stops_for_evaluating_inspecting_drawing_and_saving(tiny, clock, monkeypatch):
+    def slow_down(owner, name, seconds):
+        work = getattr(owner, name)
 
-    def ticking(work, seconds):
-        return lambda *args: now.insert(0, now[0] + seconds) or work(*args)
+        def slow(*arguments):
+            clock.now += seconds
+            return work(*arguments)
 
-    monkeypatch.setattr("nanokimi.run.clock.time.perf_counter", lambda: now[0])
-    monkeypatch.setattr(k2.Kimi, "forward", ticking(forward, 1))
-    monkeypatch.setattr(checkpoint, "save", ticking(save, 100))
-    assert train(tiny(eval_interval=2, checkpoint_interval=1))["train_seconds"] == 6
+        monkeypatch.setattr(owner, name, slow)
+
+    slow_down(k2.Kimi, "forward", 1)
+    for owner, name in [(checkpoint, "save"), (updates, "spectrum"), (watch.Watch, "update")]:
+        slow_down(owner, name, 100)
+    cfg = tiny(eval_interval=2, checkpoint_interval=1, inspect_interval=2)
+    assert train(cfg)["train_seconds"] == 6
 
 
 def test_a_compiled_run_loads_without_compiling(tiny, monkeypatch):
@@ -140,7 +135,7 @@ def test_a_compiled_run_loads_without_compiling(tiny, monkeypatch):
     calls.clear()
     model, _ = sample.load(compiled.out_dir)
     model(torch.tensor([[1]]))
-    torch.testing.assert_close(model.state_dict(), weights(eager))
+    torch.testing.assert_close(model.state_dict(), weights_of(eager))
     assert not calls
 
 
@@ -164,8 +159,8 @@ def test_accumulation_is_the_same_step_as_a_larger_batch(tiny):
     whole = tiny("whole", batch_size=6, **shared)
     pieces = tiny("pieces", batch_size=2, gradient_accumulation_steps=3, **shared)
     train(whole), train(pieces)
-    torch.testing.assert_close(weights(whole), weights(pieces), rtol=0, atol=1e-4)
-    for a, b in zip(lines(whole), lines(pieces), strict=True):
+    assert_same_weights(whole, pieces, atol=1e-4)
+    for a, b in zip(lines_of(whole), lines_of(pieces), strict=True):
         for key in ["loss", "grad_norm", "max_logit", "tokens"]:
             assert a[key] == pytest.approx(b[key], rel=1e-4)
 
@@ -186,7 +181,7 @@ def test_accumulation_is_the_same_step_as_a_larger_batch(tiny):
 def test_odd_settings_finish_evaluate_and_save(tiny, odd):
     cfg = tiny(**odd)
     assert math.isfinite(train(cfg)["val_loss"])
-    steps = [line["step"] for line in lines(cfg)]
+    steps = [line["step"] for line in lines_of(cfg)]
     assert steps == sorted(set(steps))
     assert checkpoint.find(cfg.out_dir).step == steps[-1] == cfg.max_iters
 
@@ -204,7 +199,9 @@ def test_schedules():
 def test_each_group_keeps_its_own_rate(tiny):
     start, trained = tiny("start", max_iters=0), tiny("trained", adamw_learning_rate=1e-12)
     train(start), train(trained)
-    moved = {k for k, w in weights(trained).items() if not torch.allclose(w, weights(start)[k])}
+    moved = {
+        k for k, w in weights_of(trained).items() if not torch.allclose(w, weights_of(start)[k])
+    }
     assert "blocks.0.attn.out.weight" in moved
     assert not moved & {"embed.weight", "head.weight", "norm.weight"}
 
@@ -213,8 +210,8 @@ def test_each_group_keeps_its_own_rate(tiny):
 def test_half_precision_trains_and_keeps_the_bias_in_fp32(tiny, dtype):
     half, full = tiny("half", dtype=dtype), tiny("full")
     assert 0 < abs(train(half)["val_loss"] - train(full)["val_loss"]) < 0.1
-    assert lines(half)[0]["grad_norm"] == pytest.approx(lines(full)[0]["grad_norm"], rel=0.05)
-    bias = weights(half)["blocks.1.mlp.router_bias"]
+    assert lines_of(half)[0]["grad_norm"] == pytest.approx(lines_of(full)[0]["grad_norm"], rel=0.05)
+    bias = weights_of(half)["blocks.1.mlp.router_bias"]
     assert bias.dtype == torch.float32 and bias.any()
 
 
@@ -222,12 +219,12 @@ def test_half_precision_trains_and_keeps_the_bias_in_fp32(tiny, dtype):
 def test_divergence_stops_and_keeps_the_last_good_checkpoint(tiny, rate):
     cfg = tiny()
     train(cfg)
-    good = weights(cfg)
+    good = weights_of(cfg)
     with pytest.raises(Diverged, match="learning_rate.*step-000006"):
         train(cfg.replace(init_from="resume", max_iters=40, learning_rate=rate, log_interval=0))
-    torch.testing.assert_close(weights(cfg), good, rtol=0, atol=0)
+    torch.testing.assert_close(weights_of(cfg), good, rtol=0, atol=0)
     assert math.isfinite(train(cfg.replace(init_from="resume", max_iters=8))["val_loss"])
-    json.dumps(lines(cfg), allow_nan=False)
+    json.dumps(lines_of(cfg), allow_nan=False)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -258,10 +255,7 @@ def test_the_ranks_of_one_machine_must_fit_its_memory_together(tiny, monkeypatch
         (dict(learning_rate=math.nan), "learning_rate must be"),
         (dict(device="tpu"), "device must be"),
         (dict(device="cuda:99"), "cuda:99 is not available"),
-        (
-            dict(ns_backend="triton"),
-            "triton cannot run: (it needs an NVIDIA|Triton is not)",
-        ),
+        (dict(ns_backend="triton"), "triton cannot run: (it needs an NVIDIA|Triton is not)"),
     ],
     ids=str,
 )
