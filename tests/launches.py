@@ -1,20 +1,16 @@
-"""Count the kernel launches and device reads that code would cost on an NVIDIA GPU, without one.
+"""Count the kernel launches that code would cost on an NVIDIA GPU, without one.
 
-At our sizes a GPU waits for Python, so these two counts say more than the arithmetic does. Run
-the code on the meta device: it takes a GPU's paths, and computes nothing. One torch operation
+Run the code on the meta device: it takes a GPU's paths, and computes nothing. One torch operation
 counts as one launch, except where torch's CUDA code is known to do otherwise.
 """
 
 import math
-from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from conftest import Operations
 
 from nanokimi import backend
 
@@ -29,51 +25,27 @@ FOREACH_CHUNK_SIZE = 65536
 CAT_TENSORS = 64
 
 
-class Counter(TorchDispatchMode):
-    """A context that counts. A read of a meta tensor, which has no values, gives ones."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.launches = 0
-        self.reads = 0
-
-    def __torch_dispatch__(
-        self,
-        func: OpOverload,
-        types: Sequence[type],
-        args: Sequence = (),
-        kwargs: dict | None = None,
-    ) -> object:
-        kwargs = kwargs or {}
-        name = func.overloadpacket.__name__
-        on_device = bool(args) and torch.is_tensor(args[0]) and args[0].is_meta
-        if on_device and name == "_local_scalar_dense":  # .item(), or `if tensor:`
-            self.reads += 1
-            return torch.ones((), dtype=args[0].dtype, device="cpu").item()
-        if on_device and name == "_to_copy" and kwargs.get("device") == torch.device("cpu"):
-            self.reads += 1  # .cpu(), or .tolist()
-            return torch.ones_like(args[0], dtype=kwargs.get("dtype"), device="cpu")
-
-        result = func(*args, **kwargs)
-        on_host = name == "_local_scalar_dense" or (torch.is_tensor(result) and result.is_cpu)
-        is_free = func.is_view or func.namespace == "profiler" or name in ALLOCATIONS | RESHAPES
-        if not on_host and not is_free:
-            self.launches += launches(name, args, result)
-        return result
+def count(job):
+    with Operations() as operations:
+        job()
+    return sum(map(launches, operations.seen))
 
 
-def launches(name: str, args: Sequence, result: object) -> int:
+def launches(operation):
+    func, args, results = operation.func, operation.args, operation.results
+    name = func.overloadpacket.__name__
+    is_free = func.is_view or func.namespace == "profiler" or name in ALLOCATIONS | RESHAPES
+    if is_free or any(x.is_cpu for x in results):
+        return 0
     if name.startswith("_foreach_"):
         lists = [x for x in args if isinstance(x, list | tuple) and x and torch.is_tensor(x[0])]
-        return foreach_launches(lists, in_place=result is None)
+        return foreach_launches(lists, in_place=not results)
     if name in ("cat", "stack"):
         return math.ceil(len(args[0]) / CAT_TENSORS)
-    if name in COPY_THEN_MULTIPLY:
-        return 2
-    return 1
+    return 2 if name in COPY_THEN_MULTIPLY else 1
 
 
-def foreach_launches(lists: Sequence[Sequence[Tensor]], in_place: bool) -> int:
+def foreach_launches(lists, in_place):
     """Lists whose layouts differ fall back to a launch for each tensor."""
     first = lists[0]
     for tensors in zip(*lists):
@@ -87,7 +59,7 @@ def foreach_launches(lists: Sequence[Sequence[Tensor]], in_place: bool) -> int:
 
 
 @contextmanager
-def stand_in_kernels() -> Iterator[None]:
+def stand_in_kernels():
     """Let backend="triton" run on the meta device, with one torch operation for each kernel."""
     stand_ins = SimpleNamespace(
         fused_newton_schulz=lambda G, *_: G.clone(),

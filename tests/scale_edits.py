@@ -15,36 +15,23 @@ from optimizer import Muon, split_parameters
 VOCAB = 11
 
 
-class NormalisedDirection(Muon):
-    """With state of its own, which it replaces and does not update in place."""
+class EditedMuon(Muon):
+    """With state of its own, which it replaces, and with stages that need every row."""
 
     def direction(self, group, params, grads, states):
         directions = super().direction(group, params, grads, states)
         for state, grad in zip(states, grads):
-            state["squares"] = state.get("squares", 0) + grad.square()
+            state["count"] = state.get("count", 0) + 1
+            state["squares"] = state.get("squares", 0) + grad.square() * state["count"]
         return [d / (state["squares"].sqrt() + 0.01) for d, state in zip(directions, states)]
 
-
-class CentredOrthogonalize(Muon):
     def orthogonalize(self, stack, group):
         update = super().orthogonalize(stack, group)
-        return update - update.mean(1, keepdim=True)  # which needs every row
+        return update - update.mean(1, keepdim=True)
 
-
-class CautiousUpdate(Muon):
     def apply_update(self, group, params, updates, shape):
         for p, update in zip(params, updates):
-            agreement = torch.sigmoid(100 * p * update)  # smooth, so that no last bit decides
-            p.sub_(group["lr"] * (agreement * p + update * shape[0] ** 0.5 / 4))
-
-
-class NormalisedUpdate(Muon):
-    def muon_update(self, group, params, grads, states):
-        for state in states:
-            state["count"] = state.get("count", 0) + 1
-        norms = [grad.norm(dim=(-2, -1), keepdim=True) + 1e-9 for grad in grads]  # of every row
-        scaled = [grad / norm * state["count"] for grad, norm, state in zip(grads, norms, states)]
-        super().muon_update(group, params, scaled, states)
+            p.sub_(group["lr"] * (p.mean(-2, keepdim=True) + update * shape[0] ** 0.5 / 4))
 
 
 def k2():
@@ -140,7 +127,10 @@ def plain_loop(cfg, make_model=k2, muon=Muon):
     for step in range(3):
         batch = np.random.default_rng(step).integers(1, VOCAB, (5, cfg.block_size + 1))
         batch[0, 0] = step % 2  # token 0 is on one rank or on none
-        metrics = plain_step(world, model, optimizer, batch)
+        for x, y in world.micro_batches(batch):
+            (world.forward(x, y)[1] * len(x) / len(batch)).backward()
+        metrics = {"grad_norm": scale.full(nn.utils.clip_grad_norm_(model.parameters(), math.inf))}
+        optimizer.step()
         optimizer.zero_grad()
         if hasattr(model, "after_step"):
             metrics |= model.after_step(cfg.qk_clip, cfg.balance_rate)
@@ -152,16 +142,4 @@ def plain_loop(cfg, make_model=k2, muon=Muon):
     weights = {}
     for name, _ in model.named_parameters():
         weights[name] = torch.cat([shard[name] for shard in shards if name in shard])
-    return {name: value.tolist() for name, value in (weights | metrics).items()}
-
-
-def plain_step(world, model, optimizer, batch):
-    for x, y in world.micro_batches(batch):
-        with torch.autocast("cpu", world.dtype, enabled=world.dtype != torch.float32):
-            _, loss = model(x, y)
-        world.scaler.scale(loss * len(x) / len(batch)).backward()
-    world.scaler.unscale_(optimizer)
-    norm = nn.utils.clip_grad_norm_(model.parameters(), math.inf)
-    world.scaler.step(optimizer)
-    world.scaler.update()
-    return {"grad_norm": scale.full(norm)}
+    return {name: value.detach().float().numpy() for name, value in (weights | metrics).items()}

@@ -7,6 +7,7 @@ import traceback
 from functools import partial
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -80,7 +81,7 @@ def serve(env, store, pipe):
             return dist.destroy_process_group()
         try:
             pipe.send((True, job(*arguments)))
-        except (UserError, Interrupted) as error:
+        except UserError as error:
             pipe.send((True, error))
         except BaseException:
             pipe.send((False, traceback.format_exc()))
@@ -131,15 +132,16 @@ def observed(cfg):
     return result | stats
 
 
-def stopped(cfg, step, rank):
-    """Only one rank gets the signal."""
+def stopped(cfg):
+    """Only the last rank gets the signal, at step 2. Returns the message."""
 
-    def signalled(run, at):
-        if (at, run.world.rank) == (step, rank):
+    def signalled(run, step):
+        if (step, run.world.rank) == (2, run.world.size - 1):
             signal.raise_signal(signal.SIGTERM)
 
-    with each_step(signalled):
-        return observed(cfg)
+    with each_step(signalled), pytest.raises(Interrupted, match="saved step 2") as stop:
+        observed(cfg)
+    return str(stop.value)
 
 
 def overflowing(cfg, step):

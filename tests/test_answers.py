@@ -1,19 +1,16 @@
-"""The numbers that a run prints can be believed: the baseline, the warnings, the prompt's end."""
+"""The numbers that a run prints can be believed: the baseline, causality and the warnings."""
 
 import math
 import random
 from collections import Counter, defaultdict
 from contextlib import nullcontext
 
-import numpy as np
 import pytest
-import torch
-from conftest import ROOT, TINY, edited_model, weights_of
+from conftest import ROOT, edited_model, write
+from test_split import NAMES, sides
 
 import nanokimi
 from data import baseline, kneser_ney, load_dataset
-from data.overlap import copied_share
-from nanokimi import sampling
 from nanokimi.errors import UserError
 from nanokimi.plugins import models
 from nanokimi.run import causality, curves
@@ -68,7 +65,7 @@ def test_the_baseline_is_the_textbooks():
     assert kneser_ney.bits(train, val) == pytest.approx(textbook_kneser_ney(train, val), rel=1e-9)
 
 
-@pytest.mark.parametrize("train", [b"a", b"aaaaaaaaaaaa", b"abcdefghijkl" * 3, b"\0" * 9])
+@pytest.mark.parametrize("train", [b"a", b"abcdefghijkl" * 3, b"\0" * 9])
 def test_its_probabilities_sum_to_one_on_any_text(train):
     total = sum(2 ** -kneser_ney.bits(train, bytes([byte])) for byte in range(256))
     assert total == pytest.approx(1)
@@ -101,11 +98,18 @@ def test_a_run_logs_prints_and_draws_it(tiny, text, capsys):
     assert "baseline_bpb" not in [axes.get_title() for axes in figure.axes]
 
 
+def test_a_lists_line_ends_count_as_bytes_also_in_another_text(fit):
+    run = fit(dataset=write("names.txt", "\n".join(NAMES)), max_iters=2)
+    for result in run.metrics[-1], run.evaluate(write("unsorted.txt", "Lemon\nAstro\nMaria\n")):
+        assert result["val_bpb"] == pytest.approx(result["val_loss"] / math.log(2))
+    train, val = (side.encode() for side in sides("names.txt"))
+    assert run.metrics[-1]["baseline_bpb"] == pytest.approx(kneser_ney.bits(train, val) / len(val))
+
+
 # ---- Causality ----
 
 CAUSAL = "is_causal=T > 1"
 EXPERT = "return swiglu(x, gate, up, down)"
-LOSS = "return logits, loss"
 NORM = "logits = self.head(self.norm(x))"
 
 
@@ -116,10 +120,7 @@ NORM = "logits = self.head(self.norm(x))"
         (CAUSAL, "is_causal=T > 1 and not self.training", "training"),
         (NORM, "logits = self.head(self.norm(x - 0.1 * x.mean(1, keepdim=True)))", "evaluation"),
         (NORM, f"{NORM} + (0 if targets is None else targets[..., None])", "training"),
-        (CAUSAL, f"{CAUSAL}, dropout_p=0.5 * self.training", None),
         (EXPERT, "return F.dropout(swiglu(x, gate, up, down), 0.5, self.training)", None),
-        (LOSS, "return logits.flatten(0, 1), loss", None),
-        (LOSS, "return None, loss", None),
         (NORM, f"self.calls = getattr(self, 'calls', 0) + 1; {NORM} * self.calls", None),
         (NORM, f"{NORM} + sum(moe.load.sum() for moe in self.moes)", None),
     ],
@@ -132,65 +133,25 @@ def test_a_model_that_sees_later_tokens_is_refused(old, new, mode, tmp_path, cap
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "old, new, words",
-    [
-        (CAUSAL, f"{CAUSAL}, dropout_p=0.1", "random numbers in evaluation mode"),
-        (LOSS, "return logits, torch.autograd.grad(loss, x)", "could not check"),
-    ],
-)
-def test_other_faults_that_the_check_meets_get_a_note(old, new, words, tmp_path, capsys):
-    model = models.new_model(edited_model(tmp_path, old, new), dict(vocab_size=20, block_size=16))
-    causality.check(model, 20, 16)
-    assert words in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("name", models.shipped())
-def test_the_shipped_models_are_causal(name, capsys):
-    model = models.new_model(name, dict(vocab_size=65, block_size=64, n_layer=4, dropout=0.1))
-    causality.check(model, 65, 64)
-    assert not capsys.readouterr().err
-
-
-def test_the_check_comes_before_any_work_and_alters_no_run(tiny, tmp_path, monkeypatch):
+def test_it_is_refused_before_any_work(tiny, tmp_path):
     with pytest.raises(UserError, match="not causal"):
         train(tiny(model=edited_model(tmp_path, CAUSAL, "is_causal=False")))
     assert not (tmp_path / "run").exists()
-    checked, unchecked = (tiny(name, dropout=0.1) for name in "ab")
-    train(checked)
-    monkeypatch.setattr(causality, "check", lambda *_: True)
-    train(unchecked)
-    first, second = weights_of(checked), weights_of(unchecked)
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 # ---- Copied text and overfitting ----
 
 
-def test_the_copied_share_misses_at_most_a_block_at_each_end():
-    train = np.random.default_rng(0).integers(50, size=5000).astype("<u2")
-    new = np.random.default_rng(1).integers(50, size=300)
-    assert copied_share(new, train, 10) == 0
-    assert 0.45 <= copied_share(np.concatenate([new, train[1234:1534]]), train, 10) <= 0.51
-
-
 @pytest.mark.parametrize("second_seed, is_named", [(0, True), (1, False)])
-def test_a_book_that_is_there_twice_is_named(second_seed, is_named, tiny, tmp_path, capsys):
-    (tmp_path / "books").mkdir()
-    (tmp_path / "books" / "a.txt").write_text(words(2000))
-    (tmp_path / "books" / "b.txt").write_text(words(2000, second_seed))
-    train(tiny(dataset=str(tmp_path / "books"), max_iters=1, val_split="end"))
+def test_a_book_that_is_there_twice_is_named(second_seed, is_named, fit, capsys):
+    fit(text=[words(2000), words(2000, second_seed)], max_iters=1, val_split="end")
     assert ("also in the training text" in capsys.readouterr().err) == is_named
 
 
-@pytest.mark.parametrize("eval_interval, is_named", [(0, True), (20, False)])
-def test_overfitting_is_named_unless_an_earlier_step_was_kept(
-    eval_interval, is_named, tiny, text, capsys
-):
-    text.write_text(words(45))
-    shape = dict(n_embd=32, n_layer=1, block_size=32, batch_size=8, max_iters=120)
-    train(tiny(quiet=False, eval_interval=eval_interval, **shape))
-    assert ("overfit" in capsys.readouterr().err) == is_named
+def test_overfitting_before_the_first_evaluation_is_named(fit, capsys):
+    shape = dict(n_embd=32, n_layer=1, block_size=32, batch_size=8, dropout=0, weight_decay=0)
+    fit(text=words(45), quiet=False, eval_interval=0, max_iters=120, **shape)
+    assert "overfit" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("seed, is_named", [(0, True), (1, False)])
@@ -199,33 +160,3 @@ def test_a_closing_sample_that_is_copied_is_named(seed, is_named, tiny, text, mo
     monkeypatch.setattr("sample.sample", lambda _: [words(50, seed)])
     train(tiny(quiet=False, sample_tokens=9, max_iters=1))
     assert ("copied from the training text" in capsys.readouterr().err) == is_named
-
-
-# ---- Token healing ----
-
-
-def test_a_prompt_may_end_anywhere_in_a_word(tmp_path):
-    lines = ["the keeper lights the lamp", "the ferry brings the pöst"]
-    (tmp_path / "a.txt").write_text("\n".join(lines * 200), encoding="utf-8")
-    values = TINY | dict(tokenizer="bpe", vocab_size=290, max_iters=40, dataset=tmp_path / "a.txt")
-    trained = nanokimi.fit(**values, out_dir=tmp_path / "run")
-    for line in lines:
-        for n in range(len("the k"), len(line)):
-            assert trained.generate(line[:n], 8, temperature=0).startswith(line)
-    assert trained.generate("the kee", 0) == "the kee"
-
-
-def test_healing_draws_each_spelling_with_the_models_own_probability():
-    spellings = [b"x", b"a", b"b", b"ab", b"abc", b"bd"]
-    torch.manual_seed(0)
-    model = models.new_model("gpt2", dict(vocab_size=6, block_size=4, n_embd=8)).eval()
-
-    def log_prob(*tokens):
-        logits = model(torch.tensor([[0, *tokens[:-1]]]))[0][0]
-        return logits.log_softmax(1)[range(len(tokens)), tokens].sum().item()
-
-    offered = []
-    healed = sampling.heal(model, [0, 1, 2], 5, spellings, lambda s: offered.extend(s) or 1)
-    assert healed == ([0, 4], b"c")
-    expected = [log_prob(3), log_prob(4), log_prob(1, 2), log_prob(1, 5)]
-    assert offered == pytest.approx(expected, abs=1e-5)

@@ -1,4 +1,4 @@
-"""The model that the user gets: the best that the run had, and for a list, one that lists."""
+"""The model that the user gets: the best that the run had."""
 
 import json
 import math
@@ -10,12 +10,11 @@ import pytest
 import torch
 from conftest import assert_same_weights, stop
 from safetensors.torch import load_file
-from test_split import NAMES, prose, sides
+from test_split import prose
 
 import nanokimi
 import sample
 import train as script
-from data import kneser_ney, load_dataset
 from nanokimi import evaluate
 from nanokimi.errors import Diverged
 from nanokimi.export.command import ExportSettings, export
@@ -26,13 +25,13 @@ def lowest(run):
     return min(run.metrics, key=lambda line: line.get("val_loss", math.inf))
 
 
-def test_after_overfitting_everything_takes_the_best_but_resuming(fit, tmp_path, capsys):
+def test_after_overfitting_everything_takes_the_best_but_resuming(fit, capsys):
     shape = dict(n_embd=32, n_layer=1, block_size=32, batch_size=8, dropout=0, weight_decay=0)
     run = fit(text=prose(12), max_iters=80, eval_interval=10, **shape, quiet=False, sample_tokens=9)
     step = lowest(run)["step"]
     name = f"step-{step:06}"
     shown = capsys.readouterr()
-    assert step < 80 and f"step {step} had" in shown.out and name in shown.err
+    assert step < 80 and f"step {step} had" in shown.out and "overfit" not in shown.err
     assert run.step == nanokimi.load(run.folder).step == step
     assert nanokimi.load(run.folder, "latest").step == 80
     weights = load_file(run.folder / "checkpoints" / name / "model.safetensors")
@@ -40,8 +39,10 @@ def test_after_overfitting_everything_takes_the_best_but_resuming(fit, tmp_path,
 
     sample.sample(sample.SampleSettings(out_dir=str(run.folder), max_new_tokens=1))
     assert name in capsys.readouterr().err
-    export(ExportSettings(out_dir=str(run.folder), to=str(tmp_path / "exported")))
+    export(ExportSettings(to="best"))
     assert name in capsys.readouterr().out
+    export(ExportSettings(to="latest", checkpoint="latest"))
+    assert "step-000080" in capsys.readouterr().out
     evaluate.main([run.settings["dataset"], f"--out_dir={run.folder}"])
     assert f"step {step} " in capsys.readouterr().err
     inspect_run.main([str(run.folder)])
@@ -113,48 +114,6 @@ def test_fine_tuning_on_the_same_text_keeps_its_split(fit, text):
     assert same.metrics[0]["val_loss"] == pytest.approx(base.metrics[-1]["val_loss"])
 
 
-@pytest.fixture
-def names(tmp_path):
-    (tmp_path / "names.txt").write_text("\n".join(NAMES) + "\n")
-    return tmp_path / "names.txt"
-
-
-def test_a_sorted_list_says_so_and_its_samples_are_lists(fit, names, capsys):
-    run = fit(dataset=names, max_iters=60, quiet=False, sample_tokens=20)
-    shown = capsys.readouterr().out
-    assert "each line of a sorted list" in " ".join(shown.split())
-    drawn, verdict = shown.split("loss.png\n\n")[1].split("\n\n")
-    data = load_dataset(names, "char")
-    ids = " ".join(map(str, data.train)).split(str(data.tokenizer.eot))
-    trained_on = {data.tokenizer.decode(map(int, name.split())) for name in ids}
-    n_new = sum(name not in trained_on for name in drawn.splitlines())
-    assert len(drawn.splitlines()) == 10
-    assert verdict == f"{n_new} of these 10 are not in the training text\n"
-
-    listed = run.generate("Lemon\nMa", 300, seed=0).splitlines()
-    assert listed[0] == "Lemon" and listed[1].startswith("Ma") and len(listed) > 30
-    assert len({name[0] for name in listed if name}) >= 8
-    assert sum(name.istitle() for name in listed) > 0.8 * len(listed)
-
-
-def test_a_closing_sample_that_is_in_the_training_text_is_counted(fit, capsys):
-    text = ["ab", "ba"] * 99 + NAMES[:9]
-    fit(text=text, max_iters=40, eval_interval=0, quiet=False, sample_tokens=9)
-    drawn, verdict = capsys.readouterr().out.split("loss.png\n\n")[1].split("\n\n")
-    n_new = sum(line not in text for line in drawn.splitlines())
-    assert n_new < 5 and verdict.startswith(f"{n_new} of these")
-
-
-def test_the_line_ends_of_a_list_count_as_bytes(fit, names, tmp_path):
-    run = fit(dataset=names, max_iters=2)
-    (tmp_path / "unsorted.txt").write_text("Lemon\nAstro\nMaria\n")
-    for result in run.metrics[-1], run.evaluate(tmp_path / "unsorted.txt"):
-        assert result["val_bpb"] == pytest.approx(result["val_loss"] / math.log(2))
-    train, val = (side.encode() for side in sides(names))
-    bits = kneser_ney.bits(train, val)
-    assert run.metrics[-1]["baseline_bpb"] == pytest.approx(bits / len(val))
-
-
 def test_fit_takes_a_list_of_documents_and_the_run_keeps_them(fit, tmp_path):
     texts = [prose(2, seed) for seed in range(50)]
     run = fit(text=texts)
@@ -162,13 +121,3 @@ def test_fit_takes_a_list_of_documents_and_the_run_keeps_them(fit, tmp_path):
     assert_same_weights(fit(dataset="same.json"), run)
     Path(run.settings["dataset"]).unlink()
     assert len(nanokimi.fit(init_from="resume", out_dir=run.folder, max_iters=7).metrics) == 3
-
-
-def test_a_model_that_has_seen_no_line_end_reads_other_texts_by_lines(fit, tmp_path):
-    base = fit(text=NAMES, max_iters=20)
-    unsorted = tmp_path / "unsorted.txt"
-    unsorted.write_text("\n".join(sorted(NAMES, key=lambda name: name[::-1])))
-    expected = pytest.approx(base.metrics[-1]["val_loss"], rel=0.1)
-    assert base.evaluate(unsorted)["val_loss"] == expected
-    tuned = nanokimi.fit(init_from=base.folder, dataset=unsorted, max_iters=1)
-    assert tuned.metrics[0]["val_loss"] == expected

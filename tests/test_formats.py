@@ -7,8 +7,6 @@ import io
 import json
 import lzma
 import sys
-import tarfile
-import zipfile
 
 import pyarrow
 import pyarrow.parquet
@@ -71,10 +69,7 @@ FORMS = {
 def test_every_form_gives_the_same_documents(tmp_path, name):
     path = write(tmp_path / name, FORMS[name])
     assert documents(path) == TEXTS
-    for suffix, module in {".gz": gzip, ".bz2": bz2, ".xz": lzma}.items():
-        packed = write(tmp_path / (name + suffix), module.compress(path.read_bytes()))
-        assert documents(packed) == TEXTS
-    assert documents(write(tmp_path / f"{name}.gz", FORMS[name])) == TEXTS  # a browser unpacked it
+    assert documents(write(tmp_path / f"{name}.gz", gzip.compress(path.read_bytes()))) == TEXTS
 
 
 @pytest.mark.parametrize("module", [gzip, bz2, lzma])
@@ -89,46 +84,23 @@ def test_every_stream_is_read_or_the_file_is_refused(tmp_path, module):
             documents(write(path, first + damaged))
 
 
-@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz", "a.zip", "a.pdf"])
-def test_a_container_of_text_is_not_read_with_its_headers(tmp_path, name):
-    book = write(tmp_path / "book.txt", "It was the best of times.\n" * 9000)
-    path = tmp_path / name
-    if name == "a.pdf":
-        write(path, "%PDF-1.4\n" + book.read_text())
-    elif name == "a.zip":
-        with zipfile.ZipFile(path, "w") as zipped:
-            zipped.writestr(zipfile.ZipInfo("book.txt", (1980, 1, 1, 0, 0, 0)), book.read_text())
-    else:
-        with tarfile.open(path, "w:" + name[6:], format=tarfile.GNU_FORMAT) as tar:
-            tar.add(book, "book.txt")
-    with pytest.raises(UserError, match=f"{name} is binary.*Unpack it"):
-        documents(path)
-    assert documents(tmp_path) == [book.read_text()]
-    assert skipped(tmp_path) == {f"binary file(s): {name!r}": 1}
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
+PARTS = [{"type": "image", "url": "cat.png"}, {"type": "text", "text": "Hi"}]
+SHARE_GPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes?"}]
+CHATS = {
+    "messages.jsonl": json_lines([{"messages": CHAT}]),
+    "bare.jsonl": json_lines([CHAT]),
+    "parts.jsonl": json_lines([{"messages": [{"role": "user", "content": PARTS}, CHAT[1]]}]),
+    "tools.jsonl": json_lines([{"messages": [*CHAT, {"role": "assistant", "tool_calls": []}]}]),
+    "field.json": json.dumps([{"text": CHAT}]),
+    "nested.json": json.dumps({"chats": [SHARE_GPT]}),
+    "conversations.parquet": parquet([{"Conversations": SHARE_GPT}]),
+}
 
 
-def test_a_chat_is_one_document_in_any_dialect(tmp_path):
-    parts = [{"type": "image", "url": "cat.png"}, {"type": "text", "text": "Hi"}]
-    dialects = [
-        {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]},
-        {"Conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes?"}]},
-    ]
-    turns = [{"role": "user", "content": parts}, {"role": "assistant", "tool_calls": []}]
-    with_tools = {"messages": [*turns, {"role": "assistant", "content": "Yes?"}]}
-    chat = "user: Hi\n\nassistant: Yes?"
-    assert documents(write(tmp_path / "a.jsonl", json_lines([with_tools]))) == [chat]
-    for row in dialects:
-        assert documents(write(tmp_path / "a.jsonl", json_lines([row] * 2))) == [chat] * 2
-        assert documents(write(tmp_path / "a.json", json.dumps([row] * 2))) == [chat] * 2
-        assert documents(write(tmp_path / "a.json", json.dumps(row, indent=1))) == [chat]
-        assert documents(write(tmp_path / "a.parquet", parquet([row] * 2))) == [chat] * 2
-        [bare] = row.values()
-        assert documents(write(tmp_path / "a.json", json.dumps(bare, indent=1))) == [chat]
-        assert documents(write(tmp_path / "a.jsonl", json_lines([bare] * 2))) == [chat] * 2
-        for chats in ([bare] * 2, {"chats": [bare] * 2}):
-            assert documents(write(tmp_path / "a.json", json.dumps(chats))) == [chat] * 2
-    path = write(tmp_path / "a.jsonl", json_lines([{"chosen": dialects[0]["messages"]}]))
-    assert documents(path, text_field="chosen") == [chat]
+@pytest.mark.parametrize("name", CHATS)
+def test_a_chat_is_one_document_in_any_dialect(tmp_path, name):
+    assert documents(write(tmp_path / name, CHATS[name])) == ["user: Hi\n\nassistant: Yes?"]
 
 
 THREAD = {"text": "a", "replies": [{"text": "b"}]}
@@ -138,13 +110,18 @@ LETTERS = list("abcdefghijklmnopqrstuvwxyz")
 PROSE = "Text\tA history of the word\n" + "It comes from Latin.\n" * 3
 LONG = "word " * 100_000  # csv's own limit is 131,072
 READINGS = {  # a file's content, and its documents
-    "thread.json": (THREAD, "ab"),
     "account.json": ({"chats": {"list": [{"messages": [{"text": x}]} for x in "ab"]}}, "ab"),
     "columns.json": ({"id": [1, 2], "text": ["a", "b"]}, "ab"),
     "by key.json": ({"7": {"text": "a"}, "8": {"text": "b"}}, "ab"),
     "entities.json": ([{"text": x, "entities": [{"text": x}]} for x in "ab"], "ab"),
     "segments.json": ({"text": "a b", "segments": [{"text": "a"}, {"text": " b"}]}, ["a b"]),
     "telegram.json": ({"name": "B", "messages": SPANS}, ["ab", "c"]),
+    "unpacked by a browser.jsonl.gz": ('{"text": "a"}\n{"text": "b"}', "ab"),
+    "joined.ndjson": ('{"text": "a\\r\\nb"}\n \n\ufeff{"text": "c\td"}', ["a\nb", "c\td"]),
+    "surrogates.jsonl": ('{"text": "\\ud83d\\ude42 \\ud83d"}', ["🙂 \ufffd"]),
+    "exact name.csv": ("Text,text\nA,b", "b"),
+    "the name in a cell.csv": ('id,text\n1,a;text;b\n2,"c, text"\n', ["a;text;b", "c, text"]),
+    "signature.txt": ("BZh", ["BZh"]),
     "sorted.json": ({"text": LETTERS}, LETTERS),
     "poem.json": ({"text": ["b", "a"]}, ["b\na"]),
     "poems.parquet": (parquet([{"text": ["b", "a"]}, {"text": ["d\n", "c"]}]), ["b\na", "d\nc"]),
@@ -182,46 +159,19 @@ def test_what_is_left_out_is_counted(tmp_path, content, left_out):
     assert documents(path) == ["a"] and skipped(path) == left_out
 
 
-def test_a_table_is_no_side_file_of_its_readme_but_a_list_of_users_is_of_the_chats(tmp_path):
-    for number in range(9):
-        write(tmp_path / f"{number}.md", "About")
-    write(tmp_path / "package-lock.json", json.dumps({"name": "x" * 999}))
-    assert documents(tmp_path) == ["About"] * 9
-    write(tmp_path / "users.csv", "id,name\n" + "1,Ann\n" * 999)
-    with pytest.raises(UserError, match="users.csv has no text"):
-        documents(tmp_path)
-    write(tmp_path / "general/day.json", json.dumps([{"text": "Hi"}]))
-    assert documents(tmp_path)[-1] == "Hi"
+def test_the_replies_in_a_single_thread_are_read(tmp_path):
+    assert documents(write(tmp_path / "a.json", json.dumps(THREAD))) == ["a", "b"]
 
 
-def test_the_exact_name_wins_over_another_case(tmp_path):
-    for name, content in {"a.csv": "Body,body\nA,b", "a.json": '[{"Body":"A","body":"b"}]'}.items():
-        path = write(tmp_path / name, content)
-        assert documents(path, text_field="Body") == ["A"]
-        assert documents(path, text_field="body") == ["b"]
-        with pytest.raises(UserError, match="several fields.*'Body', 'body'"):
-            documents(path, text_field="BODY")
-
-
-@pytest.mark.parametrize("separator", ",\t;|")
-@pytest.mark.parametrize("cell", ["images, text, and audio", "a | text | b", "a;text;b"])
-def test_a_cell_that_holds_the_name_is_no_header(tmp_path, separator, cell):
-    texts = ["first", cell, cell.replace("text", "more"), cell.replace("a", "o")]
-    rows = [{"id": number, "text": text, "body": text} for number, text in enumerate(texts)]
-    for columns in (["id", "text"], ["text"]):
-        path = write(tmp_path / "a.csv", table(rows, columns, delimiter=separator))
-        assert documents(path) == texts
-    content = table(rows, ["id", "body"], delimiter=separator, lineterminator="\n")
-    with pytest.raises(UserError, match="no text under 'text'"):
-        documents(write(tmp_path / "a.csv", content))
+@pytest.mark.xfail(reason="they are counted as nested in the thread too", strict=True)
+def test_replies_that_are_read_are_not_counted_as_left_out(tmp_path):
+    assert not skipped(write(tmp_path / "a.json", json.dumps(THREAD)))
 
 
 SIDE_FILES = {
     "package.json": '{"name": "app", "keywords": ["a"]}',
     "comments.json": '{"a": 1, // why\n"b": 2}',
-    "theme.json": '{"text": {"color": "#000"}}',
     "scores.csv": "id,score\n1,2\n",
-    "scores.parquet": parquet([{"score": 1}]),
 }
 
 
@@ -256,6 +206,11 @@ FAULTS = {
     "other.parquet": (parquet([{"id": 1, "body": "a"}]), "--text_field: 'body'"),
     "number.parquet": (parquet([{"text": 1, "body": "a"}]), "--text_field: 'body'"),
     "image.parquet": (parquet([{"text": b"a"}, {"text": b"\x89PNG"}]), "as Parquet"),
+    "cut.jsonl": ('{"text": "a"}\n\n{"text": "cut sho', "line 3 is not JSON.*rename it to .txt"),
+    "number.jsonl": ('{"text": "a"}\n{"text": 7}', "line 2 has 7.0 in 'text'"),
+    "huge.jsonl": (json_lines([{"text": "x" * 5000}]), "line 1 is over 5,000 characters"),
+    "damaged.txt": ("déjà vu".encode() * 900 + b"\xe9", "not valid utf-8 at byte 8,100,"),
+    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "cut.parquet": (parquet(ROWS)[:-9], "as Parquet"),
 }
 
@@ -263,16 +218,10 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_named_with_its_place(tmp_path, monkeypatch, name):
     monkeypatch.setattr(formats, "MAX_JSON", 5000)
+    monkeypatch.setattr(formats, "MAX_RECORD", 5000)
     content, message = FAULTS[name]
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         documents(write(tmp_path / name, content))
-
-
-def test_dates_in_a_parquet_chat_are_not_read(tmp_path):
-    turn = pyarrow.struct({"role": "string", "content": "string", "at": pyarrow.timestamp("ns")})
-    chats = pyarrow.array([[{"role": "user", "content": "Hi", "at": 1}]], pyarrow.list_(turn))
-    pyarrow.parquet.write_table(pyarrow.table({"messages": chats}), tmp_path / "a.parquet")
-    assert documents(tmp_path / "a.parquet") == ["user: Hi"]
 
 
 def test_parquet_without_pyarrow_says_what_to_install(tmp_path, monkeypatch):

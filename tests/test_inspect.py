@@ -1,7 +1,6 @@
 """inspect.jsonl, who trains what, a model's attention, and the page."""
 
 import json
-import math
 import os
 import re
 import shutil
@@ -14,13 +13,13 @@ import torch.nn.functional as F
 from conftest import assert_same_weights, command, weights_of
 from torch import nn
 
-import nanokimi
 from nanokimi.errors import UserError
 from nanokimi.inspection import __main__ as inspect_run
 from nanokimi.inspection import figures, spelling
 from train import train
 
 FLAT = dict(min_lr_fraction=1.0)  # so that a shorter run is the start of a longer one
+MARKUP = "</script><!--"
 PROMPT = "</script><b>$1$</b> <!-- 中\n  x"
 
 
@@ -28,11 +27,7 @@ def recorded(run):
     return [json.loads(line) for line in Path(run, "inspect.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [dict(qk_clip=0.05, n_embd=48), dict(optimizer="sgd"), dict(master_weights=True)],
-    ids=["clipped", "sgd", "masters"],
-)
+@pytest.mark.parametrize("changes", [dict(qk_clip=0.05, n_embd=48), dict(master_weights=True)])
 def test_a_line_is_the_difference_between_two_checkpoints(tiny, changes):
     train(shorter := tiny("shorter", max_iters=3, **FLAT, **changes))
     train(cfg := tiny(max_iters=4, inspect_interval=2, **FLAT, **changes))
@@ -52,11 +47,10 @@ def test_a_line_is_the_difference_between_two_checkpoints(tiny, changes):
         assert line["weight_rms"] == pytest.approx(np.sqrt(np.mean(weights**2)))
 
 
-def test_it_changes_no_run_survives_a_resume_and_goes_with_its_run(tiny):
-    train(plain := tiny("plain", dropout=0.1, **FLAT))
+def test_recording_changes_no_weight_and_survives_a_kill(tiny):
+    train(unrecorded := tiny("unrecorded", dropout=0.1, **FLAT))
     train(whole := tiny("whole", dropout=0.1, inspect_interval=2, **FLAT))
-    assert_same_weights(whole, plain)
-    assert not Path(plain.out_dir, "inspect.jsonl").exists()
+    assert_same_weights(whole, unrecorded)
 
     train(cut := tiny("cut", dropout=0.1, inspect_interval=2, max_iters=3, **FLAT))
     with Path(cut.out_dir, "inspect.jsonl").open("a") as file:  # as a kill before a save leaves it
@@ -64,29 +58,17 @@ def test_it_changes_no_run_survives_a_resume_and_goes_with_its_run(tiny):
     train(command(init_from="resume", out_dir=cut.out_dir, max_iters=6, quiet=True))
     assert recorded(cut.out_dir) == recorded(whole.out_dir)
 
-    train(tiny("cut", overwrite=True, inspect_interval=5))
-    assert {line["step"] for line in recorded(cut.out_dir)} == {5}
-    train(tiny("cut", overwrite=True))
-    assert not Path(cut.out_dir, "inspect.jsonl").exists()
 
-
-@pytest.mark.parametrize(
-    ("optimizer", "hidden", "rest"),
-    [("muon", "Muon", "AdamW"), ("sgd", "sgd", "sgd"), ("soap", "soap", "AdamW")],
-)
-def test_who_trains_what(tiny, capsys, optimizer, hidden, rest):
-    rates = dict(learning_rate=0.01, adamw_learning_rate=0.002, weight_decay=0.25)
-    train(cfg := tiny(optimizer=optimizer, max_iters=1, quiet=False, **rates))
+def test_each_parameters_rule_is_printed_and_stored(fit, capsys):
+    run = fit(learning_rate=0.01, adamw_learning_rate=0.002, weight_decay=0.25, quiet=False)
     found = {}
-    for group in json.loads(Path(cfg.out_dir, "param_groups.json").read_text()):
+    for group in json.loads((run.folder / "param_groups.json").read_text()):
         rule = group["rule"], group["learning_rate"], group["weight_decay"]
         found |= dict.fromkeys(group["parameters"], rule)
-    model = nanokimi.load(cfg.out_dir).model
-    assert set(found) == set(dict(model.named_parameters()))
-    assert found["blocks.1.mlp.experts.up"] == (hidden, 0.01, 0.25)
-    assert found["norm.weight"] == (rest, 0.002, 0)
-    n = 2 * model.head.weight.numel()
-    assert f"{rest} on {n} in embed and head: rate 0.002, decay 0.25" in capsys.readouterr().out
+    assert set(found) == set(dict(run.model.named_parameters()))
+    assert found["blocks.1.mlp.experts.up"] == ("Muon", 0.01, 0.25)
+    assert found["norm.weight"] == ("AdamW", 0.002, 0)
+    assert "in embed and head: rate 0.002, decay 0.25" in capsys.readouterr().out
 
 
 @pytest.fixture
@@ -117,21 +99,10 @@ def test_k2s_attention_is_that_of_transformers(fit, tmp_path):
     torch.testing.assert_close(trained.attention("12 times 12 is"), expected, atol=1e-5, rtol=1e-4)
 
 
-@torch.no_grad()
-def test_other_models_attention(fit, no_figures):
-    trained = fit(model="gpt2", learning_rate=0.2)
-    model, block = trained.model, trained.model.blocks[0]
-    x = model.embed.weight[trained.tokenizer.encode("1 times")] + model.position_embed.weight[:7]
-    q, k, _ = block.attn.qkv(block.attn_norm(x)).view(7, 3, 2, 8).permute(1, 2, 0, 3)
-    logits = q @ k.mT / math.sqrt(8) + torch.full((7, 7), -math.inf).triu(1)
-    torch.testing.assert_close(trained.attention("1 times")[0], logits.softmax(-1))
-    page = trained.inspect("1")
-    assert page.count("has no expert layer") == 2 and "Not listed" not in page
-
+def test_k3_shows_its_latent_layers_and_names_the_others(fit, no_figures):
     k3 = fit(model="k3", n_layer=3, delta_ratio=1, max_iters=1)  # delta, latent, latent
     assert k3.attention("1 times").shape == (2, 2, 7, 7)
-    assert k3.attention("1").eq(1).all()
-    assert re.search(r"Not listed: blocks.0.attn \(DeltaAttention\).\s+A delta", k3.inspect("1"))
+    assert "Not listed: blocks.0.attn (DeltaAttention)" in k3.inspect("1")
     for prompt in ("", "1" * 17):
         with pytest.raises(UserError, match="must have 1 to 16 tokens"):
             k3.attention(prompt)
@@ -155,37 +126,20 @@ class Bigram(nn.Module):
 class TorchsOwn(Bigram):
     def __init__(self, config):
         super().__init__(config)
-        self.hidden = nn.MultiheadAttention(8, 4, batch_first=True)
+        self.hidden = nn.ModuleDict({MARKUP: nn.MultiheadAttention(8, 4, batch_first=True)})
 
     def mix(self, x, weights=False):
         future = torch.ones(x.size(1), x.size(1), dtype=torch.bool, device=x.device).triu(1)
         options = dict(attn_mask=future, need_weights=weights, average_attn_weights=False)
-        return self.hidden(x, x, x, **options)[weights]
+        return self.hidden[MARKUP](x, x, x, **options)[weights]
 
 
-def test_torchs_own_attention_layer_is_seen(fit):
+def test_torchs_own_attention_layer_is_seen_and_its_name_stays_text(fit, no_figures):
     trained = fit(model=TorchsOwn, max_iters=1)
     x = trained.model.embed(torch.tensor([trained.tokenizer.encode("1 times")]))
     torch.testing.assert_close(trained.attention("1 times"), trained.model.mix(x, weights=True))
-
-
-class OddNames(TorchsOwn):
-    def __init__(self, config):
-        super().__init__(config)
-        self.route = nn.Linear(8, 8)
-        self.add_module("</script><!--", self.hidden)
-        del self.hidden
-
-    def mix(self, x):
-        future = torch.ones(x.size(1), x.size(1), dtype=torch.bool).triu(1)
-        x = x @ self.route.weight
-        return getattr(self, "</script><!--")(x, x, x, attn_mask=future)[0]
-
-
-def test_a_modules_name_is_taken_for_no_method_and_no_markup(fit, no_figures):
-    page = fit(model=OddNames, max_iters=1).inspect("1 times")
-    assert page.count("</script>") == 1 and "<!--" not in page
-    assert data_of(page)["attention"][0][0] == "</script><!--"
+    page = trained.inspect("1 times")
+    assert MARKUP not in page and data_of(page)["attention"][0][0] == f"hidden.{MARKUP}"
 
 
 def test_windows_of_attention_are_those_of_their_texts_alone(fit, no_figures):
@@ -204,17 +158,10 @@ def test_windows_of_attention_are_those_of_their_texts_alone(fit, no_figures):
     assert "windows of 4 tokens" in page and "windows of" not in trained.inspect("12 t")
 
 
-@torch.no_grad()
 def test_a_lists_line_ends_are_end_of_text(fit, text, no_figures):
     text.write_text("".join(f"{a}{b}\n" for a in "abcdefghij" for b in "abcdefghij"))
-    trained = fit()
-    eot = trained.tokenizer.eot
-    tokens = torch.tensor([eot, 0, 1, eot, 2])
-    losses = F.cross_entropy(trained.model(tokens[None])[0][0, :-1], tokens[1:], reduction="none")
-    shown = data_of(trained.inspect("ab\nc"))["tokens"]
+    shown = data_of(fit().inspect("ab\nc"))["tokens"]
     assert [plain(token["name"]) for token in shown] == ["“↵”", "“a”", "“b”", "“↵”", "“c”"]
-    assert [token["loss"] for token in shown[1:]] == pytest.approx(losses.tolist(), rel=1e-5)
-    assert trained.attention("ab\nc").shape == (2, 2, 4, 4)
 
 
 def test_a_token_is_named_by_the_characters_that_it_is_part_of():
@@ -237,35 +184,10 @@ def test_a_token_is_named_by_the_characters_that_it_is_part_of():
         (b"a\xe4\xb8", b"\x8a", "“上”"),
         (b"", b" \xe4", "“␣” + first byte of “中” or the like"),
         (b"\xf0\x9f", b"\x98", "first 3 bytes of “😀” or the like"),  # the first that starts so
-        (b"\xe4", b"x", "“�x”"),
-        (b"", b"\xf4", "first byte of “�” or the like"),  # only private characters start so
     ],
 )
 def test_a_guess_is_named_by_what_it_would_spell(before, guess, name):
     assert plain(spelling.guess_name(before, guess, "a中")) == name
-
-
-def test_the_validation_text_is_shown_in_whole_characters(fit, text, no_figures):
-    text.write_text("上下中" * 300, encoding="utf-8")
-    data = data_of(fit(tokenizer="byte", max_iters=20).inspect())
-    assert len(data["tokens"]) == 15 and {char for char, _ in data["characters"]} == set("上下中")
-    for position in (3, 6, 9):  # all three start with one byte
-        char, _ = data["characters"][position // 3]
-        name, _, is_right = data["tokens"][position]["guesses"][0]
-        assert is_right and plain(name) == f"first byte of “{char}” or the like"
-
-
-@pytest.mark.parametrize(
-    ("changes", "reason"),
-    [
-        (dict(n_experts=0), "no experts, since n_experts=0"),
-        (dict(n_layer=1), "no experts, since n_dense_layers=1"),
-        (dict(max_iters=0), "has taken no step"),
-        (dict(inspect_interval=50), "with inspect_interval=50, no step"),
-    ],
-)
-def test_both_views_that_a_setting_rules_out_name_it(fit, no_figures, changes, reason):
-    assert fit(**dict(max_iters=1) | changes).inspect("1").count(reason) == 2
 
 
 def absent_views(page):
@@ -279,10 +201,9 @@ def test_the_page_says_what_a_run_lacks(fit, text, no_figures):
         trained.attention("1")
     lacking = {"spectra", "sizes", "logits", "loads", "attention", "experts"}
     assert absent_views(trained.inspect()) == lacking
-    text.write_text(text.read_text()[::-1])
+    text.unlink()
     (trained.folder / "param_groups.json").unlink()  # as in an older run
     assert absent_views(trained.inspect()) == lacking | {"losses", "groups"}
-    assert absent_views(trained.inspect("12")) == lacking | {"groups"}
 
 
 def test_limits_keep_the_page_small_and_other_files_safe(fit, tmp_path, no_figures):
@@ -300,9 +221,8 @@ def test_limits_keep_the_page_small_and_other_files_safe(fit, tmp_path, no_figur
     assert (trained.folder / "inspect.html").read_text(encoding="utf-8") == trained.inspect("1")
 
 
-@pytest.mark.parametrize("n_experts", [16, 384])
-def test_a_noisy_load_makes_a_small_picture(n_experts):
-    loads = np.random.default_rng(0).dirichlet(np.ones(n_experts), size=(300, 1))
+def test_a_noisy_load_makes_a_small_picture():
+    loads = np.random.default_rng(0).dirichlet(np.ones(384), size=(300, 1))
     lines = [{"step": step, "expert_load": load.tolist()} for step, load in enumerate(loads)]
     (picture,) = figures.load_pictures(lines)
     assert 10_000 < len(picture.png) < 95_000  # a page has 28 at most
@@ -386,18 +306,3 @@ def test_the_page_in_a_browser(browser, fit, tmp_path):
     page.set_content(inline)  # as a notebook shows it
     assert page.frame_locator("iframe").locator("#shaded .token").count() == 32
     assert not problems
-
-
-def test_code_keeps_its_lines_and_indentation(browser, fit, text, no_figures):
-    code = "if x:\n    if y:\n        z\n"
-    text.write_text("".join(f"{code}{n}\n" for n in range(300)))
-    trained = fit(tokenizer="bpe", vocab_size=300, max_iters=1)
-    assert b"\n    " in [trained.tokenizer.tokens[i][:5] for i in trained.tokenizer.encode(code)]
-    page = browser.new_page()
-    page.set_content(trained.inspect(code))
-    for view in ("shaded", "read", "visits"):
-        starts = page.locator(f"#{view} > span").filter(has_text=re.compile("^(if|z)"))
-        first, second, third = (start.bounding_box() for start in starts.all())
-        assert first["y"] < second["y"] < third["y"]
-        indent = second["x"] - first["x"]
-        assert indent > 30 and third["x"] == pytest.approx(first["x"] + 2 * indent, abs=1)

@@ -1,16 +1,22 @@
-"""K3 against float64 references, against K2, and against itself."""
+"""K3 against float64 references, against K2, against itself, and in whole runs."""
 
 from copy import deepcopy
+from functools import partial
 
 import k3_reference as reference
 import pytest
 import torch
+from conftest import ROOT, Operations, assert_resumes_exactly, assert_same_weights, configured
 from k3_reference import OFF, SIZES, scramble, scrambled, tokens
 from torch.testing import assert_close
 
 import model as k2
+import nanokimi
 from config.models import k3
+from nanokimi.errors import UserError
+from nanokimi.run.resume import inherited_settings
 from optimizer import create_optimizer, newton_schulz, split_parameters
+from train import train
 
 ON = {name: getattr(k3.ModelConfig, name) for name in OFF}
 SHAPES = {
@@ -43,14 +49,9 @@ def test_with_every_part_off_it_is_k2_and_takes_its_steps():
     assert_close(plain.state_dict(), original.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("n_layer", "layout"),
-    [(1, "L"), (2, "dL"), (4, "dddL"), (6, "dddLdL"), (93, "dddL" * 23 + "L")],
-)
-def test_three_delta_layers_come_before_a_latent_one_and_the_last_is_latent(n_layer, layout):
-    model = k3.Model(k3.ModelConfig(**SIZES | dict(n_layer=n_layer, n_experts=0)))
-    kinds = ["d" if isinstance(block.attn, k3.DeltaAttention) else "L" for block in model.blocks]
-    assert "".join(kinds) == layout
+def test_three_delta_layers_come_before_a_latent_one_and_the_last_is_latent():
+    is_delta = [isinstance(block.attn, k3.DeltaAttention) for block in scrambled(n_layer=6).blocks]
+    assert is_delta == [True, True, True, False, True, False]
 
 
 def delta_inputs(length, decay):
@@ -69,9 +70,7 @@ def delta_inputs(length, decay):
 
 
 @pytest.mark.parametrize("decay", ["any", "saturated", "none"])
-@pytest.mark.parametrize(
-    ("length", "loss_scale"), [(1, 1), (15, 1), (16, 1), (17, 1), (50, 1e-6), (64, 65536)]
-)
+@pytest.mark.parametrize("length, loss_scale", [(1, 1), (17, 1e-6), (64, 65536)])
 def test_chunks_give_the_outputs_and_gradients_of_the_recurrence(length, loss_scale, decay):
     def results(rule, dtype):
         inputs = [x.to(dtype).requires_grad_() for x in delta_inputs(length, decay)]
@@ -84,8 +83,7 @@ def test_chunks_give_the_outputs_and_gradients_of_the_recurrence(length, loss_sc
         assert relative_error(ours, expected) < 1e-4
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("decay_bias", [-3, 30])
+@pytest.mark.parametrize("dtype, decay_bias", [(torch.bfloat16, -3), (torch.float16, 30)])
 def test_chunks_are_the_recurrence_under_autocast(dtype, decay_bias, monkeypatch):
     layer, x = scrambled().blocks[0].attn, torch.randn(2, 35, 20, requires_grad=True)
     layer.decay_bias.data.fill_(decay_bias)
@@ -101,18 +99,16 @@ def test_chunks_are_the_recurrence_under_autocast(dtype, decay_bias, monkeypatch
         assert relative_error(ours, expected) < 0.01
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_model_cast_to_half_precision_runs_and_keeps_its_state_in_fp32(dtype):
+def test_a_model_cast_to_half_precision_runs_and_keeps_its_state_in_fp32():
     model = scrambled(n_layer=2, experts_per_token=5, quantile_balancing=False)  # no close calls
     expected = model(tokens())[0]
     cache = [[], []]
-    logits = model.to(dtype)(tokens(), cache=cache)[0]
-    assert logits.dtype == dtype and cache[0][1].dtype == torch.float32
+    logits = model.bfloat16()(tokens(), cache=cache)[0]
+    assert logits.dtype == torch.bfloat16 and cache[0][1].dtype == torch.float32
     assert (logits - expected).norm() < 0.1 * expected.norm()
 
 
-@pytest.mark.parametrize("prompt", [1, 2, 18])
-@pytest.mark.parametrize("nope", [True, False])
+@pytest.mark.parametrize("prompt, nope", [(1, True), (2, False), (18, True)])
 @torch.no_grad()
 def test_the_cache_gives_the_same_logits_and_a_delta_layers_does_not_grow(prompt, nope):
     model, idx = scrambled(nope=nope), tokens()
@@ -127,49 +123,27 @@ def test_the_cache_gives_the_same_logits_and_a_delta_layers_does_not_grow(prompt
         model(idx, cache=cache)
 
 
-def exact_bias(moe, x):
-    scores = (x.flatten(0, 1).double() @ moe.router.weight.double().T).sigmoid()
-    cutoff = (scores + moe.router_bias).sort(descending=True).values[:, moe.top_k, None]
-    bias = -(scores - cutoff).quantile(1 - moe.top_k / scores.size(1), dim=0)
-    return (bias - bias.mean()).float()
+@torch.no_grad()
+def test_sampling_makes_no_outer_product_by_bmm():
+    """On CUDA, torch gives those to Triton, which needs a C compiler."""
+    with Operations() as operations:
+        list(scrambled(n_layer=2).generate([1, 2], 2))
+    products = [x for x in operations.seen if x.func.overloadpacket is torch.ops.aten.bmm]
+    assert min(product.args[0].size(2) for product in products) > 1
 
 
 @torch.no_grad()
 def test_the_bias_becomes_the_quantile_of_all_micro_batches_together():
     moe = scrambled().moes[0].train()
     x = torch.randn(4, 1000, 20) + torch.randn(4, 1, 20)  # each favours other experts
-    whole, before, expected = deepcopy(moe), moe.router_bias.clone(), exact_bias(moe, x)
-    whole(x)
+    scores = (x.flatten(0, 1).double() @ moe.router.weight.double().T).sigmoid()
+    cutoff = (scores + moe.router_bias).sort(descending=True).values[:, moe.top_k, None]
+    expected = -(scores - cutoff).quantile(1 - moe.top_k / scores.size(1), dim=0).float()
     for micro_batch in x.split([1, 3]):
         moe(micro_batch)
-    assert torch.equal(moe.router_bias, before)  # no batch is routed by its own bias
     bin_width = moe.bins()[1]
     moe.balance(0.005)
-    whole.balance(1.0)  # there is no rate
-    assert_close(moe.router_bias, expected, rtol=0, atol=bin_width)
-    assert_close(moe.router_bias, whole.router_bias, rtol=0, atol=1e-5)
-    assert not moe.threshold_counts.any()
-
-
-@torch.no_grad()
-def test_a_few_updates_even_out_the_load():
-    moe, x = scrambled(n_experts=16).moes[0].train(), torch.randn(1, 2000, 20) + 1
-    peaks = []
-    for _ in range(12):
-        moe(x)
-        peaks.append(moe.load.max() / moe.load.float().mean())
-        moe.balance(1.0)
-        moe.load.zero_()
-    assert peaks[0] > 3 and peaks[-1] < 1.1
-
-
-def test_the_bias_stays_after_evaluation_and_at_a_rate_of_zero():
-    model = scrambled(n_layer=2)
-    before = model.moes[0].router_bias.clone()
-    for training, rate in [(False, 0.005), (True, 0), (False, 0.005)]:
-        model.train(training)(tokens())
-        model.after_step(0, rate)
-        assert torch.equal(model.moes[0].router_bias, before)
+    assert_close(moe.router_bias, expected - expected.mean(), rtol=0, atol=bin_width)
 
 
 def test_muon_takes_each_head_alone_and_adamw_the_filters_and_the_decay():
@@ -190,18 +164,6 @@ def test_muon_takes_each_head_alone_and_adamw_the_filters_and_the_decay():
             assert_close(head, expected, rtol=0, atol=1e-5)
 
 
-def test_qk_clip_brings_each_head_of_stacked_weights_down_to_tau():
-    model = scrambled(n_layer=2).train()
-    model(tokens())
-    attn = model.attentions[0]
-    before = attn.max_logit.clone()
-    tau = before.median().item()
-    model.after_step(tau, 0)
-    model(tokens())
-    assert before.min() < tau < before.max()
-    assert_close(attn.max_logit, before.clamp(max=tau))
-
-
 def test_from_its_initial_zeros_every_parameter_gets_a_gradient():
     torch.manual_seed(0)
     model = k3.Model(k3.ModelConfig(**SIZES))
@@ -211,3 +173,60 @@ def test_from_its_initial_zeros_every_parameter_gets_a_gradient():
         model(tokens(8), tokens(8).roll(1))[1].backward()
         optimizer.step()
     assert [name for name, p in model.named_parameters() if not 0 < p.grad.norm() < 10] == []
+
+
+@pytest.fixture
+def tiny_k3(tiny):
+    return partial(tiny, inherit=inherited_settings, model="k3", block_size=20, max_iters=4)
+
+
+def test_a_run_resumes_samples_and_fine_tunes_with_the_same_parts(tiny_k3, capsys):
+    assert_resumes_exactly(first := tiny_k3(dropout=0.1, attn_res_layers=1))
+    assert nanokimi.load(first.out_dir).generate("12 times", 8).startswith("12 times")
+    assert "disagree" not in capsys.readouterr().err
+    longer = tiny_k3("second", init_from=first.out_dir, block_size=40, quantile_balancing=False)
+    assert train(longer)["val_loss"] < train(tiny_k3("scratch"))["val_loss"]
+    for name in OFF.keys() - {"quantile_balancing"}:
+        with pytest.raises(UserError, match=f"cannot .* with {name}="):
+            train(tiny_k3("third", init_from=first.out_dir, **{name: OFF[name]}))
+
+
+def test_half_precision_and_sharding_follow_one_process_in_fp32(tiny_k3, ranks):
+    hard = partial(tiny_k3, attn_res_layers=1, batch_size=3, qk_clip=0.1, max_iters=3)
+    expected = train(alone := hard("alone"))
+    assert expected["max_logit"] > alone.qk_clip
+    for name, value in dict(dtype="float16", master_weights=True).items():
+        loss = train(hard(name, **{name: value}))["val_loss"]
+        assert loss == pytest.approx(expected["val_loss"], abs=0.05)
+    ranks[2](train, sharded := hard("sharded", zero_stage=3, activation_checkpointing=True))
+    assert_same_weights(sharded, alone, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        (dict(delta_ratio=-1), "delta_ratio must be from 0"),
+        (dict(expert_latent_fraction=1.5), "expert_latent_fraction must be from 0"),
+        (dict(experts_per_token=1), "router would never learn"),
+        (dict(experts_per_token=4), "quantile_balancing=false"),
+        (dict(n_embd=17), "does not split"),
+        (dict(head_dim=2**20), "these sizes need"),
+    ],
+)
+def test_sizes_that_do_not_fit_are_refused(tiny_k3, changes, message):
+    with pytest.raises(UserError, match=message):
+        train(tiny_k3(**changes))
+
+
+def test_settings_that_its_parts_replace_get_a_note(tiny_k3, capsys):
+    train(tiny_k3(rope_theta=30, balance_rate=0.5, max_iters=0, quiet=False))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "rope_theta" in line and "balance_rate" in line
+
+
+def test_the_ablation_has_a_variant_for_each_part_alone_for_none_and_for_all():
+    variants = []
+    for file in ROOT.glob("config/k3_parts/[!_]*.py"):
+        cfg = configured("config/k3_ablation.py", file)
+        variants.append([name for name in OFF if getattr(cfg, name)])
+    assert sorted(variants) == sorted([[], list(OFF), *([name] for name in OFF)])

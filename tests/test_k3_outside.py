@@ -11,7 +11,6 @@ from k3_reference import scrambled, tokens, under
 from torch.testing import assert_close
 
 from config.models import k3
-from model import rope_turns
 
 
 def from_transformers(name):
@@ -67,7 +66,6 @@ def test_latent_attention_is_that_of_transformers_with_a_gate(q_rank):
     theirs.o_proj.register_forward_pre_hook(lambda _, y: y[0] * (x @ ours.gate.weight.T).sigmoid())
     expected = theirs(x, torch.full((21, 21), -torch.inf).triu(1))[0]
     assert_close(y, expected, rtol=0, atol=1e-5)
-    assert not torch.allclose(ours(x, rope_turns(torch.arange(21), model.config)), y, atol=0.01)
 
 
 def from_fla(operation, name):

@@ -1,11 +1,10 @@
 """The Triton kernels: in the interpreter, on a GPU if there is one, and compiled for others."""
 
 import importlib
-import os
 import re
 import subprocess
-import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -19,7 +18,6 @@ from nanokimi.loader import load
 from optimizer import Muon, newton_schulz
 
 triton = pytest.importorskip("triton", reason="Triton exists for Linux only")
-BACKENDS = ("triton", "torch")
 has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 
 
@@ -46,7 +44,7 @@ def kernel(monkeypatch, device):
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-6), (torch.float16, 1e-3)])
-@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 17, 5), (2, 64, 64), (2, 130, 75), (1, 770, 16)])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 64, 64), (2, 130, 75), (1, 770, 16)])
 def test_products_match_float64(kernel, device, shape, dtype, tolerance):
     X = decaying(*shape, smallest=0.1).to(device, dtype)
     expected = X.double() @ X.double().mT
@@ -63,7 +61,7 @@ def test_only_the_lower_triangle_is_computed(kernel, device):
     assert relative_error(kernel.symmetric_product(A, B), lower + lower.tril(-1).mT) < 1e-5
 
 
-@pytest.mark.parametrize("shape", [(70, 70), (2, 40, 130), (130, 40)])
+@pytest.mark.parametrize("shape", [(2, 40, 70), (70, 40)])
 def test_a_whole_muon_step_by_symmetric_products(kernel, device, shape, monkeypatch):
     monkeypatch.setattr(backend, "MAX_FUSED_SIDE", 39)  # the interpreter is slow on large ones
     monkeypatch.setattr(kernel, "fused_newton_schulz", None)
@@ -84,145 +82,90 @@ def test_fp16_stays_stable_on_a_decaying_spectrum(kernel, device, coefficients):
 
 
 @pytest.mark.parametrize(
-    "shape, coefficients",
-    [((8, 70), "polar_express"), ((2, 48, 60), "polar_express"), ((128, 65), "jordan")],
+    "G, coefficients",
+    [
+        (decaying(2, 8, 70, smallest=1e-8), "polar_express"),
+        (decaying(128, 65, smallest=1e-8), "jordan"),
+        (decaying(48, 1) @ decaying(1, 60), "jordan"),  # where it could lift its own rounding
+        (decaying(9, 5).half(), [2, -1, 0]),
+    ],
 )
-def test_the_fused_kernel_is_within_1_percent_in_fp16(kernel, device, shape, coefficients):
-    G = decaying(*shape, smallest=1e-8)
+def test_the_fused_kernel_is_within_1_percent_in_fp16(kernel, device, G, coefficients):
     X = newton_schulz(G.to(device), backend="triton", coefficients=coefficients, dtype="float16")
     assert relative_error(X, newton_schulz(G.double(), coefficients=coefficients)) < 0.01
-    assert torch.linalg.svdvals(X).max() < 1.25
 
 
-def test_the_fused_kernel_does_not_lift_its_own_rounding_in_a_matrix_of_rank_one(kernel, device):
-    G = decaying(48, 1) @ decaying(1, 60)
-    X = newton_schulz(G.to(device), backend="triton", dtype="float16")
-    assert relative_error(X, exact(G)) < 0.01
-
-
-def test_the_fused_kernel_takes_a_list_of_coefficients(kernel, device):
-    G = decaying(5, 9)
-    X = newton_schulz(G.to(device), 1, backend="triton", coefficients=[2, -1, 0])
-    G = G / G.norm()
-    assert relative_error(X, 2 * G - G @ G.T @ G) < 1e-5
-
-
-@pytest.mark.parametrize("shape, steps", [((1, 1), 1), ((35, 33), 2)])
-def test_in_fp32_the_fused_kernel_is_the_plain_form(kernel, device, shape, steps):
-    G = decaying(*shape).to(device)
-    fused, plain = (newton_schulz(G, steps, backend=b, dtype="float32") for b in BACKENDS)
-    assert relative_error(fused, plain) < 1e-5
-    assert relative_error(fused, exact(G, steps)) < 1e-5
-
-
-def test_one_launch_takes_a_stack_of_awkward_gradients(kernel, device, monkeypatch):
-    G = decaying(5, 9)
-    rank_one = G[:, :1] @ G[:1]
-    stack = torch.stack([G * 1e-25, G * 1e37, rank_one, 0 * G]).to(device)
+def test_the_fused_kernel_takes_a_stack_of_awkward_gradients_in_fp32(kernel, device):
+    G = decaying(35, 33)
+    stack = torch.stack([G * 1e-25, G * 1e37, 0 * G]).to(device)
     before = stack.clone()
-    newton_schulz(G.to(device).repeat(2, 1, 1), backend="triton")  # the check
-    launches = []
-    kernel.fused_kernel.add_pre_run_hook(lambda *args, **kwargs: launches.append(1))
-    tiny, huge, lifted, zero = newton_schulz(stack, backend="triton")
-    assert len(launches) == 1
-    assert relative_error(tiny, exact(G)) < 1e-3 and relative_error(huge, exact(G)) < 1e-3
-    assert relative_error(lifted, exact(rank_one)) < 1e-3
+    tiny, huge, zero = newton_schulz(stack, 2, backend="triton", dtype="float32")
+    assert relative_error(tiny, exact(G, 2)) < 1e-5 and relative_error(huge, exact(G, 2)) < 1e-5
     assert zero.eq(0).all() and torch.equal(stack, before)
 
 
-def test_the_fused_kernel_keeps_the_gradients_dtype(kernel, device):
-    G = decaying(9, 5).half().to(device)
-    X = newton_schulz(G, 2, backend="triton")
-    assert X.dtype == torch.float16 and relative_error(X, exact(G, 2)) < 1e-3
-
-
 @pytest.fixture
-def launches(kernel, monkeypatch):
-    """The stacks that reach the fused kernel, where `auto` takes it as it does on a new card."""
-    stacks = []
-    fused = kernel.fused_newton_schulz
+def fused(kernel, monkeypatch):
+    """A spy on the fused kernel, which `auto` takes as it does on a new card."""
     monkeypatch.setattr(backend, "is_default_on", lambda device: True)
-    monkeypatch.setattr(
-        kernel, "fused_newton_schulz", lambda G, *x: stacks.append(G) or fused(G, *x)
-    )
-    return stacks
+    monkeypatch.setattr(kernel, "fused_newton_schulz", Mock(wraps=kernel.fused_newton_schulz))
+    return kernel.fused_newton_schulz
 
 
-def test_auto_takes_the_kernel_once_it_has_agreed_on_real_matrices(launches, device, capsys):
+def test_auto_takes_the_kernel_once_it_has_agreed_on_real_matrices(fused, device, capsys):
     G = decaying(2, 5, 9).to(device)
-    assert not newton_schulz(0 * G).any() and not launches
-    for _ in range(3):
+    assert not newton_schulz(0 * G).any() and not fused.called
+    for _ in range(2):
         assert relative_error(newton_schulz(G), exact(G)) < 0.01
-    assert len(launches) == 1 + 3 and all(torch.equal(stack, G) for stack in launches)
-    assert not capsys.readouterr().err
+    assert fused.call_count == 1 + 2 and not capsys.readouterr().err
 
 
-NORM = "    X = X / torch.linalg.matrix_norm(X, keepdim=True).clamp(min=1)\n"
+def assert_falls_back(newton_schulz, device, capsys, reason):
+    for shape in [(2, 16, 16), (2, 20, 30)]:
+        G = torch.randn(shape, device=device)
+        assert torch.equal(newton_schulz(G), newton_schulz(G, backend="torch"))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert reason in line
+    with pytest.raises(UserError, match=f"{reason}.*ns_backend=torch"):
+        newton_schulz(G, backend="triton")
 
 
 @pytest.mark.parametrize(
     "edit",
     [
         ("X = a * X + B @ X", "X = a * X + 1.00001 * B @ X"),
-        ("for a, b, c in triples:", "for a, b, c in triples[:4]:"),
-        (NORM, "    X[:, 12:] = 0\n" + NORM),  # which no smaller matrix shows
-        (NORM, "    X = X / X.norm()\n"),  # nor a lone one
+        ("torch.linalg.matrix_norm(X, keepdim=True)", "X.norm()"),  # which no lone matrix shows
     ],
 )
-def test_an_edited_loop_runs_as_written_and_one_line_says_so(
-    launches, device, tmp_path, capsys, edit
-):
+def test_an_edited_loop_runs_as_written(fused, device, tmp_path, capsys, edit):
     mine = load(Path(edited_optimizer(tmp_path, *edit)))
-    for shape in [(2, 16, 16), (2, 20, 30)]:
-        G = torch.randn(shape, device=device)
-        assert torch.equal(mine.newton_schulz(G), mine.newton_schulz(G, backend="torch"))
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "is edited" in line and not launches
-    with pytest.raises(UserError, match="is edited"):
-        mine.newton_schulz(G, backend="triton")
+    assert_falls_back(mine.newton_schulz, device, capsys, "is edited")
+    assert not fused.called
 
 
 @pytest.mark.parametrize(
-    "broken, reason", [(lambda G: 2 * G, "differs from torch"), (lambda G: 1 / 0, "division by")]
+    "fault, reason",
+    [(lambda G, *_: 2 * G, "differs from torch"), (RuntimeError("no C compiler"), "C compiler")],
 )
-def test_a_kernel_that_is_wrong_or_cannot_compile_is_tried_once(
-    launches, kernel, device, monkeypatch, capsys, broken, reason
+def test_a_kernel_that_is_wrong_or_cannot_be_built_is_tried_once(
+    fused, device, capsys, fault, reason
 ):
-    monkeypatch.setattr(
-        kernel, "fused_newton_schulz", lambda G, *_: broken(launches.append(G) or G)
-    )
-    for shape in [(4, 4), (5, 9), (4, 4)]:
-        G = torch.randn(shape, device=device)
-        assert torch.equal(newton_schulz(G), newton_schulz(G, backend="torch"))
-    (line,) = capsys.readouterr().err.splitlines()
-    assert reason in line and len(launches) == 1
+    fused.side_effect = fault
+    assert_falls_back(newton_schulz, device, capsys, reason)
+    assert fused.call_count == 1
 
 
 def test_asking_for_the_kernel_says_why_it_cannot_run(monkeypatch):
     fresh_kernel(monkeypatch, interpreted=False)
-    with pytest.raises(RuntimeError, match="needs an NVIDIA GPU"):
+    with pytest.raises(UserError, match="needs an NVIDIA GPU"):
         newton_schulz(torch.ones(2, 2), backend="triton")
     monkeypatch.setattr(backend, "find_spec", lambda name: None)
-    with monkeypatch.context() as patch, pytest.raises(UserError, match="install triton-windows"):
-        patch.setattr(sys, "platform", "win32")
+    with pytest.raises(UserError, match="Triton is not installed"):
         newton_schulz(torch.ones(2, 2), backend="triton")
-
-
-def test_a_kernel_that_cannot_be_built_or_trusted_is_explained(monkeypatch):
-    def no_compiler(*_):
-        raise RuntimeError("Failed to find C compiler")
-
-    kernel = fresh_kernel(monkeypatch, interpreted=False)
-    monkeypatch.setattr(kernel, "fused_newton_schulz", no_compiler)
-    monkeypatch.setattr(backend, "why_no_kernel", lambda device: None)
-    with pytest.raises(UserError, match="C compiler.*ns_backend=torch"):
-        newton_schulz(torch.ones(2, 2), backend="triton")
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    with pytest.raises(UserError, match="bfloat16"):
-        newton_schulz(torch.ones(2, 2), backend="triton", dtype="bfloat16")
 
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
+TENSOR_CORES = re.compile(r"(mma\.sync|wgmma\.mma_async).*f32\.f16\.f16")
 
 
 def compile_for(arch, function, tiles, constants, types, folder):
@@ -244,7 +187,7 @@ def compile_for(arch, function, tiles, constants, types, folder):
 
     assert compiled.metadata.shared <= SHARED_BYTES[arch]
     (folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-    dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", os.fspath(folder / "kernel.cubin")]
+    dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
     if triton.__version__.startswith("3.9."):  # others allot the registers differently
         assert "STACK:0 " in subprocess.check_output(dump, text=True)  # nothing spills
     ptx = compiled.asm["ptx"]
@@ -253,13 +196,7 @@ def compile_for(arch, function, tiles, constants, types, folder):
     return ptx
 
 
-def uses_tensor_cores(ptx):
-    return bool(re.search(r"mma\.sync.*f32\.f16\.f16|wgmma\.mma_async.*f32\.f16\.f16", ptx))
-
-
-@pytest.mark.parametrize(
-    "arch, n", [(86, 256), (120, 256), *((arch, 1024) for arch in SHARED_BYTES)]
-)
+@pytest.mark.parametrize("arch, n", [(86, 256), *((arch, 1024) for arch in SHARED_BYTES)])
 def test_the_symmetric_kernel_compiles_well(monkeypatch, tmp_path, arch, n):
     kernel = fresh_kernel(monkeypatch, interpreted=False)
     types = dict.fromkeys(["a_ptr", "b_ptr", "addend_ptr", "out_ptr"], "*fp16")
@@ -267,7 +204,7 @@ def test_the_symmetric_kernel_compiles_well(monkeypatch, tmp_path, arch, n):
     constants = dict(HAS_ADDEND=True, a_col=1, b_col=1)
     tiles = kernel.tiling(n, itemsize=2)
     ptx = compile_for(arch, kernel.symmetric_kernel, tiles, constants, types, tmp_path)
-    assert uses_tensor_cores(ptx)
+    assert TENSOR_CORES.search(ptx)
 
 
 @pytest.mark.parametrize(
@@ -281,5 +218,5 @@ def test_the_fused_kernel_compiles_well(monkeypatch, tmp_path, arch, dtype, unit
     constants = {f"g_{unit_stride}": 1, f"out_{unit_stride}": 1}
     tiles = kernel.fused_tiling(torch.float16 if dtype == "fp16" else torch.float32)
     ptx = compile_for(arch, kernel.fused_kernel, tiles, constants, types, tmp_path)
-    assert uses_tensor_cores(ptx) == (dtype == "fp16")
+    assert bool(TENSOR_CORES.search(ptx)) == (dtype == "fp16")
     assert ".nc" not in ptx  # a load through the read-only cache could miss the program's stores

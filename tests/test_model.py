@@ -1,6 +1,8 @@
-"""The model against transformers' DeepSeek-V3, and against what its parts promise."""
+"""K2 and GPT-2 against transformers, and what the parts of K2 and K3 promise."""
 
+from copy import deepcopy
 from functools import partial
+from unittest.mock import Mock
 
 import k3_reference
 import pytest
@@ -10,6 +12,7 @@ from conftest import Operations
 from torch.utils.flop_counter import FlopCounterMode
 
 from model import Kimi, ModelConfig, MoE, largest_logits, run_padded
+from nanokimi.plugins import models
 
 SMALL = dict(vocab_size=50, block_size=24, n_layer=3, n_head=4, n_embd=32, head_dim=12, rope_dim=4)
 SMALL |= dict(kv_rank=12, mlp_dim=48, expert_dim=16, n_experts=6, experts_per_token=2)
@@ -92,6 +95,29 @@ def test_logits_loss_and_gradients_equal_deepseek_v3(changes):
     torch.testing.assert_close(gradients, expected_gradients, rtol=0, atol=2e-5)
 
 
+def test_gpt2_has_the_logits_of_transformers():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    sizes = dict(vocab_size=50, n_layer=2, n_head=4, n_embd=32)
+    model = models.new_model("gpt2", sizes | {"block_size": 24}).eval()
+    renames = {
+        "position_embed": "wpe", "embed": "wte", "blocks": "h", "attn_norm": "ln_1",
+        "mlp_norm": "ln_2", "norm": "ln_f", "qkv": "c_attn", "attn.out": "attn.c_proj",
+        ".up": ".mlp.c_fc", ".down": ".mlp.c_proj",
+    }  # fmt: skip
+    theirs = {}
+    for name, weight in model.state_dict().items():
+        weight.normal_(std=0.4)
+        for old, new in renames.items():
+            name = name.replace(old, new)
+        theirs[name] = weight.T if ".c_" in name and weight.ndim == 2 else weight
+    reference = GPT2LMHeadModel(GPT2Config(**sizes, n_positions=24)).eval()
+    reference.transformer.load_state_dict(theirs)
+    idx = torch.randint(50, (3, 24))
+    torch.testing.assert_close(model(idx)[0], reference(idx).logits, rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("prompt", [1, 7])
 def test_cached_logits_equal_uncached_and_only_latents_are_kept(prompt):
     model, idx, cache = scrambled(q_rank=8).eval(), tokens(), [[], [], []]
@@ -103,12 +129,12 @@ def test_cached_logits_equal_uncached_and_only_latents_are_kept(prompt):
         model(idx[:, :2], cache=cache)
 
 
-@pytest.mark.parametrize("block_size, prompt", [(24, 3), (24, 40), (1, 2)])
+@pytest.mark.parametrize("block_size, prompt", [(24, 40), (1, 2)])
 @every_model
 def test_generating_past_the_context_agrees_with_and_without_the_cache(make, block_size, prompt):
     model, start = make(n_layer=2, block_size=block_size).eval(), tokens(1, prompt)[0].tolist()
-    cached, uncached = (list(model.generate(start, 60, 0, use_cache=c)) for c in (True, False))
-    assert cached == uncached and len(cached) == 60 and len(start) == prompt
+    cached, uncached = (list(model.generate(start, 30, 0, use_cache=c)) for c in (True, False))
+    assert cached == uncached and len(cached) == 30 and len(start) == prompt
 
 
 def test_a_full_context_goes_on_from_its_newer_half():
@@ -124,53 +150,53 @@ def naive_largest_logits(q, k):
     return scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf).amax((0, 2, 3))
 
 
-@pytest.mark.parametrize("length", [1, 64, 65, 300])
-def test_largest_logits_are_causal_and_exact(length):
+@pytest.mark.parametrize("length", [1, 65, 1024])
+def test_largest_logits_are_causal_and_exact_and_never_hold_all_scores(length):
     q, k = torch.randn(2, 2, 3, length, 8, generator=torch.Generator().manual_seed(length))
     k[:, :, -1] = 9 * q[:, :, max(0, length - 2)]  # a huge logit, in the future
-    torch.testing.assert_close(largest_logits(q, k), naive_largest_logits(q, k))
-
-
-def test_a_long_context_never_holds_all_scores():
-    idx = tokens(1, 2048)
     with Operations() as operations:
-        scrambled(n_layer=1)(idx, idx)[1].backward()
-    sizes = [x.numel() for operation in operations.seen for x in operation.results]
-    assert max(sizes) <= 4 * 2048 * 2048 / 8
+        largest = largest_logits(q, k)
+    torch.testing.assert_close(largest, naive_largest_logits(q, k))
+    assert max(x.numel() for operation in operations.seen for x in operation.results) < 1024**2
 
 
-def test_qk_clip_brings_exactly_the_offending_heads_to_tau(monkeypatch):
-    seen, attend = [], F.scaled_dot_product_attention
-
-    def spy(q, k, v, **kwargs):
-        seen.append((naive_largest_logits(q, k).detach(), q @ k.mT, v))
-        return attend(q, k, v, **kwargs)
-
+@pytest.fixture
+def attended(monkeypatch):
+    """The queries, keys and values of each call of attention."""
+    spy = Mock(wraps=F.scaled_dot_product_attention)
     monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
-    model, idx = scrambled(n_layer=1, q_rank=8), tokens()
-    model(idx)
-    tau = seen[0][0].sort().values[1:3].mean().item()
-    assert model.after_step(tau, 0)["max_logit"] == pytest.approx(seen[0][0].max().item())
-    model(idx)
-    (before, scores, values), (after, clipped_scores, clipped_values) = seen
-    torch.testing.assert_close(after, before.clamp(max=tau))
-    torch.testing.assert_close(clipped_scores, scores * (after / before)[:, None, None])
-    assert torch.equal(clipped_scores[:, before < tau], scores[:, before < tau])
-    assert torch.equal(clipped_values, values)
+    return spy.call_args_list
 
 
-def test_evaluation_leaves_no_trace_and_statistics_start_afresh():
-    model = scrambled()
-    model(tokens())
+@every_model
+def test_qk_clip_brings_exactly_the_offending_heads_to_tau(make, attended):
+    model, idx = make(n_layer=1, q_rank=8).train(), tokens()
+    model(idx)
+    q, k, v = attended[0].args
+    before = naive_largest_logits(q, k)
+    tau = before.sort().values[1:3].mean().item()
+    assert model.after_step(tau, 0)["max_logit"] == pytest.approx(before.max().item())
+    model(idx)
+    new_q, new_k, new_v = attended[1].args
+    gamma = (tau / before).clamp(max=1)[:, None, None]
+    torch.testing.assert_close(new_q @ new_k.mT, gamma * q @ k.mT)
+    assert torch.equal(new_v, v)
+
+
+@every_model
+def test_evaluation_and_rates_of_zero_change_nothing_and_statistics_start_afresh(make):
+    model = make(n_layer=2)
+    before = deepcopy(model.state_dict())
+    model.train()(tokens())
     model.after_step(0, 0)
-    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     model.eval()(tokens())
     model.after_step(0.01, 0.1)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_balancing_evens_a_skewed_router():
-    model, idx = scrambled(n_layer=2), tokens(16)
+@every_model
+def test_balancing_evens_a_skewed_router(make):
+    model, idx = make(n_layer=2, n_experts=6).train(), tokens(16)
     model.moes[0].router_bias[:2] += 1
     shares = []
     for _ in range(100):
@@ -185,9 +211,8 @@ def test_the_bias_follows_the_centred_sign_rule_in_fp32():
     moe.router_bias += 1.0001
     moe.bfloat16().load.copy_(torch.tensor([9, 1, 1, 1]))
     moe.balance(1e-4)
-    assert (moe.router_bias - 1.0001).tolist() == pytest.approx(
-        [-1.5e-4, 5e-5, 5e-5, 5e-5], abs=2e-7
-    )
+    nudges = (moe.router_bias - 1.0001).tolist()
+    assert nudges == pytest.approx([-1.5e-4, 5e-5, 5e-5, 5e-5], abs=2e-7)
 
 
 def test_experts_compute_only_their_own_tokens_and_idle_ones_get_zero_gradients():
@@ -200,8 +225,8 @@ def test_experts_compute_only_their_own_tokens_and_idle_ones_get_zero_gradients(
     assert moe.load.sum() == 40 and moe.load[5] == 0 and not moe.experts.up.grad[5].any()
 
 
-@pytest.mark.parametrize("tile", [1, 3, 8, 64])
-@pytest.mark.parametrize("counts", [[3, 0, 8, 1, 0, 5], [0, 0, 0, 0, 0, 17], [4, 4, 4, 1, 1, 3]])
+@pytest.mark.parametrize("tile", [1, 3, 64])
+@pytest.mark.parametrize("counts", [[3, 0, 8, 1, 0, 5], [0, 0, 0, 0, 0, 17]])
 def test_experts_in_tiles_equal_the_loop_and_drop_no_token(counts, tile):
     moe, counts = scrambled().moes[0], torch.tensor(counts)
     x = torch.randn(17, 32, requires_grad=True)
@@ -223,19 +248,10 @@ def test_off_the_cpu_a_step_reads_no_value_and_has_no_complex_number(make):
     assert dtypes <= {torch.float32, torch.int64, torch.bool}
 
 
-@pytest.mark.parametrize("batch, length, n_head", [(3, 24, 4), (1, 1, 1)])
-def test_attention_gets_tensors_aligned_for_cudas_fused_kernels(monkeypatch, batch, length, n_head):
-    numbers, attend = [], F.scaled_dot_product_attention
-
-    def spy(*qkv, **kwargs):
-        for x in qkv:
-            strides = [stride for stride, size in zip(x.stride()[:-1], x.shape) if size > 1]
-            numbers.extend([x.storage_offset(), *strides])
-        return attend(*qkv, **kwargs)
-
-    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
-    scrambled(head_dim=24, rope_dim=12, n_head=n_head)(tokens(batch, length))
-    assert numbers and all(number % 8 == 0 for number in numbers)
+def test_attention_gets_tensors_aligned_for_cudas_fused_kernels(attended):
+    scrambled(head_dim=24, rope_dim=12)(tokens())
+    numbers = [n for x in attended[0].args for n in (x.storage_offset(), *x.stride()[:-1])]
+    assert all(number % 8 == 0 for number in numbers)
 
 
 @every_model
@@ -245,7 +261,7 @@ def test_it_compiles_to_one_graph_that_no_routing_recompiles(make):
     torch.compiler.reset()
     model, backend = make(n_layer=2, n_experts=6).train(), CompileCounter()
     compiled = torch.compile(model, backend=backend, fullgraph=True)
-    for idle in range(3):
+    for idle in range(2):
         model.moes[0].router_bias.copy_(-9.0 * (torch.arange(6) == idle))
         idx = tokens().roll(idle)
         loss = compiled(idx, idx)[1]

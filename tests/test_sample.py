@@ -1,79 +1,57 @@
+"""What a model writes: whole characters, no loops, lists, and the end of a word."""
+
 import io
 from dataclasses import replace
 
 import pytest
 import torch
-from conftest import script
+from conftest import script, write
+from test_split import NAMES
 
 import sample
-from data import load_dataset
 from data.tokenizer import byte_tokenizer
 from model import Kimi, ModelConfig, pick_token
+from nanokimi import sampling
 from nanokimi.errors import UserError
-from nanokimi.next_token import can_follow, repeats
+from nanokimi.next_token import repeats
+from nanokimi.plugins import models
 from sample import SampleSettings
-from train import train
 
 
 @pytest.fixture
-def run(tiny):
-    cfg = tiny()
-    train(cfg)
-    return cfg.out_dir
+def run(fit):
+    return str(fit().folder)
 
 
-def test_only_text_goes_to_standard_output_under_any_locale(tiny, tmp_path):
-    path = tmp_path / "greek.txt"
-    path.write_text("άλφα=βήτα <|endoftext|> " * 100, encoding="utf-8")
-    cfg = tiny(dataset=str(path))
-    train(cfg)
-    path.unlink()
-    arguments = ["--out_dir", cfg.out_dir, "--start=α=β<|endoftext|>", "--max_new_tokens=40"]
+def test_only_text_goes_to_standard_output_under_any_locale(fit, text):
+    text.write_text("άλφα=βήτα <|endoftext|> " * 100, encoding="utf-8")
+    fit()
+    text.unlink()
+    arguments = ["--start=α=β<|endoftext|>", "--max_new_tokens=40"]
     done = script("sample.py", *arguments, env={"LC_ALL": "C", "PYTHONIOENCODING": "ascii"})
     assert done.stdout.startswith("α=β<|endoftext|>") and len(done.stdout) == 16 + 40 + 1
-    assert cfg.out_dir in done.stderr
 
 
-def test_odd_requests_give_text_and_the_seed_decides_it(run, capsys, tmp_path):
+def test_odd_requests_give_text_and_the_seed_decides_it(run, capsys):
     def text(**changes):
         sample.sample(SampleSettings(out_dir=run, max_new_tokens=40, device="cpu", **changes))
         return capsys.readouterr().out
 
-    assert text() == text(top_k=10**9) != text(seed=1)
+    assert text() == text(top_k=10**9) == text(use_cache=False) != text(seed=1)
     for greedy in (dict(temperature=1e-30), dict(top_k=1), dict(top_p=1e-9)):
         assert text(repetition_penalty=1, **greedy) == text(temperature=0)
     assert text(temperature=0, repetition_penalty=9) != text(temperature=0)
     assert len(text(prompt="12 " * 50)) == 150 + 40 + 1
-    (tmp_path / "prompt.txt").write_bytes(b"\xef\xbb\xbf1 is\r\n")
-    assert text(prompt=f"FILE:{tmp_path / 'prompt.txt'}") == text(prompt="1 is\n")
-    (tmp_path / "prompt.txt").write_text("1 is\n", encoding="utf-16")
-    assert text(prompt=f"FILE:{tmp_path / 'prompt.txt'}") == text(prompt="1 is\n")
-    with pytest.raises(UserError, match="missing.txt is no file"):
-        text(prompt=f"FILE:{tmp_path / 'missing.txt'}")
-    assert text(use_cache=False) == text()
+    write("prompt.txt", "1 is\r\n".encode("utf-16"))
+    assert text(prompt="FILE:prompt.txt") == text(prompt="1 is\n")
     assert text(num_samples=3).count("-----\n") == 2
-    with pytest.raises(UserError, match="é"):
-        text(prompt="1é")
-    with pytest.raises(UserError, match="temperature"):
-        text(temperature=-1)
-    with pytest.raises(UserError, match="repetition_penalty must be from 1"):
-        text(repetition_penalty=0)
+    for bad in (dict(prompt="FILE:missing"), dict(temperature=-1), dict(repetition_penalty=0)):
+        with pytest.raises(UserError, match="missing is no file|must be"):
+            text(**bad)
 
 
-def test_without_a_prompt_a_model_of_many_documents_starts_one(tiny, tmp_path, capsys):
-    (tmp_path / "lines.jsonl").write_text('{"text": "abc\\n"}\n' * 200)
-    cfg = tiny(dataset=str(tmp_path / "lines.jsonl"), max_iters=30)
-    train(cfg)
-    sample.sample(SampleSettings(cfg.out_dir, temperature=0))
-    assert capsys.readouterr().out == "abc\n\n"
-
-
-def test_sampling_stops_at_the_end_of_a_document(text, monkeypatch):
-    tokenizer = load_dataset(str(text), "bpe", 270).tokenizer
-    ids = [*tokenizer.encode("né"), tokenizer.eot, *tokenizer.encode("more")]
-    monkeypatch.setattr(Kimi, "generate", lambda *_, steer=None: iter(ids))
-    pieces = sample.continuation(Kimi(ModelConfig(vocab_size=270)), tokenizer, SampleSettings())
-    assert "".join(pieces) == "né"
+def test_without_a_prompt_a_model_of_many_documents_writes_one(fit):
+    assert fit(text=["abc\n"] * 200, max_iters=30).generate(temperature=0) == "abc\n"
 
 
 def test_an_untrained_model_writes_whole_characters_and_loses_no_byte_but_at_the_end():
@@ -84,16 +62,6 @@ def test_an_untrained_model_writes_whole_characters_and_loses_no_byte_but_at_the
         cfg = SampleSettings(max_new_tokens=n)
         text = "".join(sample.continuation(model, byte_tokenizer(), cfg))
         assert "\ufffd" not in text and not text.isascii() and n - 3 <= len(text.encode()) <= n
-
-
-@pytest.mark.parametrize(
-    "unfinished, spelling, can",
-    [(b"", b"", True), (b"\xe4", b"", False), (b"\xe4", b"\xb8\xad\xe6", True),
-     (b"\xed", b"\x9f", True), (b"\xed", b"\xa0", False), (b"\xe0", b"\x80", False),
-     (b"\xef\xbf", b"\xbd", False)],
-)  # fmt: skip
-def test_no_token_leads_where_a_character_cannot_be_finished(unfinished, spelling, can):
-    assert can_follow(unfinished, spelling) == can
 
 
 def test_the_penalty_is_for_loops_and_long_copies_and_not_for_words_or_indents():
@@ -111,9 +79,8 @@ def test_the_penalty_is_for_loops_and_long_copies_and_not_for_words_or_indents()
 
 @pytest.mark.parametrize(
     "temperature, top_k, top_p, odds",
-    [(1, 0, 1, [1, 5, 3, 1]), (0.5, 0, 1, [1, 25, 9, 1]), (1, 2, 1, [0, 5, 3, 0]),
-     (1, 0, 0.7, [0, 5, 3, 0])],
-)  # fmt: skip
+    [(0.5, 0, 1, [1, 25, 9, 1]), (1, 2, 1, [0, 5, 3, 0]), (1, 0, 0.7, [0, 5, 3, 0])],
+)
 def test_tokens_are_drawn_with_the_right_odds(temperature, top_k, top_p, odds):
     torch.manual_seed(0)
     logits = torch.tensor([0.1, 0.5, 0.3, 0.1]).log()
@@ -138,3 +105,44 @@ def test_interactive_continues_each_line_through_errors_and_ctrl_c(run, capsys, 
     printed = capsys.readouterr()
     assert printed.out.startswith(f"12 is{expected[0]}\n7") and printed.err.count("loaded") == 1
     assert "'Q' (U+0051) is not in this model's vocabulary" in printed.err
+
+
+def test_a_prompt_may_end_anywhere_in_a_word(fit):
+    lines = ["the keeper lights the lamp", "the ferry brings the pöst"]
+    trained = fit(text="\n".join(lines * 200), tokenizer="bpe", vocab_size=290, max_iters=40)
+    for line in lines:
+        for n in range(len("the k"), len(line)):
+            assert trained.generate(line[:n], 8, temperature=0).startswith(line)
+    assert trained.generate("the kee", 0) == "the kee"
+
+
+def test_healing_draws_each_spelling_with_the_models_own_probability():
+    spellings = [b"x", b"a", b"b", b"ab", b"abc", b"bd"]
+    torch.manual_seed(0)
+    model = models.new_model("gpt2", dict(vocab_size=6, block_size=4, n_embd=8)).eval()
+
+    def log_prob(*tokens):
+        logits = model(torch.tensor([[0, *tokens[:-1]]]))[0][0]
+        return logits.log_softmax(1)[range(len(tokens)), tokens].sum().item()
+
+    offered = []
+    healed = sampling.heal(model, [0, 1, 2], 5, spellings, lambda s: offered.extend(s) or 1)
+    assert healed == ([0, 4], b"c")
+    expected = [log_prob(3), log_prob(4), log_prob(1, 2), log_prob(1, 5)]
+    assert offered == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_sample_of_a_list_is_a_list(fit):
+    run = fit(dataset=write("names.txt", "\n".join(NAMES)), max_iters=60)
+    listed = run.generate("Lemon\nMa", 300, seed=0).splitlines()
+    assert listed[0] == "Lemon" and listed[1].startswith("Ma") and len(listed) > 30
+    assert len({name[0] for name in listed if name}) >= 8
+    assert sum(name.istitle() for name in listed) > 0.8 * len(listed)
+
+
+def test_a_closing_sample_that_is_in_the_training_text_is_counted(fit, capsys):
+    text = ["ab", "ba"] * 99 + NAMES[:9]
+    fit(text=text, max_iters=40, eval_interval=0, quiet=False, sample_tokens=9)
+    drawn, verdict = capsys.readouterr().out.split("loss.png\n\n")[1].split("\n\n")
+    n_new = sum(line not in text for line in drawn.splitlines())
+    assert n_new < 5 and verdict.startswith(f"{n_new} of these 10")

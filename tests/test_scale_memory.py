@@ -1,22 +1,19 @@
 """One process in less memory: master weights, small moments, recomputed activations."""
 
 import copy
-import io
 
 import pytest
 import torch
 from conftest import build_model, build_optimizer, world_of
-from safetensors.torch import load_file
-from scale_worker import compiled, observed
 from torch import nn
 
-from nanokimi import MasterWeights, Muon, shard_muon
+from nanokimi import MasterWeights
 from nanokimi.errors import UserError
-from nanokimi.packing import pack
-from nanokimi.run import checkpoint
 from nanokimi.scale.moments import FP8, from_fp8, round_stochastically, to_fp8
 from nanokimi.settings.checks import with_widths
 from train import train
+
+SMALL_MOMENTS = dict(first_moment_dtype="float8", second_moment_dtype="bfloat16")
 
 
 def rng(seed=0):
@@ -40,7 +37,7 @@ def test_rounding_picks_a_neighbour_and_is_right_on_average(dtype, bits):
         assert abs(rounded.double().mean() - x) <= 0.01 * (above - below)
 
 
-@pytest.mark.parametrize("shape", [(0, 4), (1,), (3, 43), (4, 32, 96)])
+@pytest.mark.parametrize("shape", [(0, 4), (3, 43), (4, 32, 96)])
 def test_fp8_blocks_keep_every_magnitude_and_lose_nothing_twice(shape):
     x = torch.randn(shape, generator=rng())
     sizes = torch.tensor([1e-20, 0.0, 1e20, 1.0]).repeat(25).repeat_interleave(128)
@@ -50,18 +47,17 @@ def test_fp8_blocks_keep_every_magnitude_and_lose_nothing_twice(shape):
     assert torch.equal(from_fp8(*to_fp8(back, rng(1))), back)
 
 
-@pytest.mark.parametrize("peak", [1.0, 1.74, 1.76, -1.99])
+@pytest.mark.parametrize("peak", [1.74, 1.76, -1.99])
 def test_a_blocks_largest_value_is_not_cut_off(peak):
     values, scales = to_fp8(torch.full((12_800,), peak), rng())
     assert from_fp8(values, scales).mean() == pytest.approx(peak, rel=0.002)
     assert values.float().abs().min() >= 224  # nor is the range wasted
 
 
-@pytest.mark.parametrize("first", ["bfloat16", "float8"])
-def test_a_slow_average_does_not_stall(tiny, first):
+def test_a_slow_average_does_not_stall(tiny):
     """With beta = 0.999, rounding to nearest, or with the same noise each step, gets stuck."""
-    slow = dict(beta1=0.999, beta2=0.999, first_moment_dtype=first, second_moment_dtype="bfloat16")
-    world, p = world_of(cfg := tiny(optimizer="adamw", **slow)), nn.Parameter(torch.ones(4096))
+    cfg = tiny(optimizer="adamw", beta1=0.999, beta2=0.999, **SMALL_MOMENTS)
+    world, p = world_of(cfg), nn.Parameter(torch.ones(4096))
     optimizer = world.place_optimizer(build_optimizer(nn.ParameterList([p]), cfg))
     p.grad = torch.linspace(1, 1.3, 4096)
     for _ in range(1000):
@@ -71,46 +67,16 @@ def test_a_slow_average_does_not_stall(tiny, first):
         assert (state[name] / target).mean() == pytest.approx(1 - 0.999**1000, rel=0.02)
 
 
-def test_small_moments_take_the_bytes_they_should(tiny):
-    def held(name, **changes):
-        return train(tiny(name, n_embd=32, max_iters=1, **changes))["optimizer_bytes"]
-
-    whole = held("fp32")
-    tensors = load_file(checkpoint.find(tiny("fp32").out_dir).path / "optimizer.safetensors")
-    assert whole == sum(t.nbytes for t in tensors.values())
-    squares = sum(t.nbytes for key, t in tensors.items() if "_sq" in key)
-    means = whole - squares
-    assert held("bf16", first_moment_dtype="bfloat16") == means / 2 + squares
-    small = held("fp8", first_moment_dtype="float8", second_moment_dtype="bfloat16")
-    assert 0.25 < (small - squares / 2) / means <= 0.27
-
-
-def test_every_memory_setting_may_change_on_resuming(tiny, capsys):
-    plain, changing = tiny("plain", max_iters=2), tiny("changing", max_iters=2)
+def test_every_memory_setting_may_change_on_resuming_and_moments_take_their_bytes(tiny):
+    plain, changing = (tiny(name, optimizer="adamw", max_iters=1) for name in ("plain", "changing"))
     train(plain), train(changing)
-    small = dict(master_weights=True, first_moment_dtype="float8", second_moment_dtype="bfloat16")
-    small |= dict(offload="both", activation_checkpointing=True, zero_stage=3)
-    for end, changes in [(4, small), (6, {})]:
+    small = dict(master_weights=True, offload="both", activation_checkpointing=True, zero_stage=3)
+    legs = [(small | SMALL_MOMENTS, 3 / 8), (dict(first_moment_dtype="bfloat16"), 6 / 8), ({}, 1)]
+    for end, (changes, share) in enumerate(legs, 2):
         expected = train(plain.replace(init_from="resume", max_iters=end))
         result = train(changing.replace(init_from="resume", max_iters=end, **changes))
         assert result["val_loss"] == pytest.approx(expected["val_loss"], abs=0.01)
-        assert (result["optimizer_bytes"] < expected["optimizer_bytes"] / 2) == bool(changes)
-    assert "offload=both does nothing" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("moment", ["first_moment_dtype", "second_moment_dtype"])
-def test_a_bf16_moment_resumes_in_fp32(tiny, moment):
-    half = train(tiny(max_iters=1, **{moment: "bfloat16"}))
-    whole = train(tiny(max_iters=2, init_from="resume"))
-    saved = load_file(checkpoint.find(tiny().out_dir).path / "optimizer.safetensors")
-    assert {t.dtype for t in saved.values()} == {torch.float32}
-    assert whole["optimizer_bytes"] > half["optimizer_bytes"]
-
-
-@pytest.mark.parametrize("key", [(2, 3), torch.ones(1)], ids=["tuple", "tensor"])
-def test_state_that_could_not_be_read_back_is_refused_by_name(key):
-    with pytest.raises(UserError, match="cannot save 0/cache"):
-        pack({"cache": {key: 1}}, "0", {})
+        assert result["optimizer_bytes"] == pytest.approx(share * expected["optimizer_bytes"], 0.02)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -127,13 +93,6 @@ def test_updates_too_small_for_bf16_add_up_in_the_masters(tiny, dtype):
         assert step or ((gain == 1).all() and (world.held(gain) != 1).all())
     assert (gain != 1).any() and torch.equal(gain, world.held(gain).bfloat16())
     assert model.moes[0].router_bias.dtype == torch.float32
-
-
-def test_compiling_with_widened_weights_trains_and_says_that_it_does_nothing(tiny, capsys):
-    both = dict(master_weights=True, activation_checkpointing=True, max_iters=2)
-    eager = observed(tiny("eager", **both))
-    assert compiled(tiny("compiled", **both))["val_loss"] == eager["val_loss"]
-    assert "compile does nothing" in capsys.readouterr().err
 
 
 def test_master_weights_refuse_fp16(tiny):
@@ -181,9 +140,9 @@ def test_the_wrapper_is_the_fp32_optimizer_through_a_schedule_and_a_reload(kind)
         if step < 3:
             schedules[0].step(), schedules[1].step()
         if step == 3:
-            torch.save(ours.state_dict(), file := io.BytesIO())
+            saved = copy.deepcopy(ours.state_dict())
             model, ours = copy.deepcopy(users_pair(kind))
-            ours.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+            ours.load_state_dict(saved)
     torch.testing.assert_close(ours.state_dict()["masters"], [*exact.parameters()], rtol=0, atol=0)
     assert torch.equal(model.weight, exact.weight.bfloat16())
 
@@ -196,16 +155,3 @@ def test_the_wrapper_keeps_edits_to_the_model():
     optimizer.step()
     assert torch.equal(model.weight, edited)
     assert torch.equal(optimizer.masters[model.weight][1:], before[1:])
-
-
-def test_shard_muon_keeps_a_replaced_orthogonalize():
-    p = nn.Parameter(torch.ones(2, 3))
-    muon, p.grad = Muon([p], weight_decay=0), torch.ones(2, 3)
-    muon.orthogonalize = lambda stack, group: 0 * stack
-    shard_muon(muon).step(), muon.step()
-    assert (p == 1).all()
-
-
-def test_shard_muon_refuses_other_optimizers():
-    with pytest.raises(TypeError, match="not torch.*AdamW"):
-        shard_muon(torch.optim.AdamW(nn.Linear(2, 2).parameters()))

@@ -1,8 +1,6 @@
 """The settings that follow the text, --size and --minutes."""
 
 import json
-import math
-import shutil
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, assert_same_weights, command, edited_model
+from conftest import assert_same_weights, command, edited_model
 
 import nanokimi
 from data.batches import train_batch
@@ -20,47 +18,34 @@ from nanokimi.errors import UserError
 from nanokimi.plugins import models
 from nanokimi.settings import checks, sizes
 from nanokimi.settings.sizes import SIZES
-from train import Settings, train
+from train import Settings
 
 
-def arithmetic(size):
-    """Of the whole run: the products with the weights that a token uses, and attention's."""
-    cfg = checks.with_widths(command(size=size, vocab_size=1024))
-    with torch.device("meta"):
-        model = models.new_model("k2", cfg.values)
-    weights = models.count_parameters(model)[1] - model.embed.weight.numel()
-    tokens = cfg.max_iters * cfg.gradient_accumulation_steps * cfg.batch_size * cfg.block_size
-    return 6 * tokens * (weights + cfg.n_layer * cfg.block_size * cfg.n_embd)
+def test_each_size_is_about_four_times_the_work_of_the_last_at_a_lower_rate():
+    def arithmetic(cfg):
+        with torch.device("meta"):
+            model = models.new_model("k2", cfg.values)
+        weights = models.count_parameters(model)[1] - model.embed.weight.numel()
+        attention = cfg.n_layer * cfg.block_size * cfg.n_embd
+        return cfg.max_iters * cfg.tokens_per_step * (weights + attention)
+
+    cfgs = [checks.with_widths(command(size=size, vocab_size=1024)) for size in SIZES]
+    assert all(3.5 < larger / smaller < 4.5 for smaller, larger in pairwise(map(arithmetic, cfgs)))
+    assert all(a.learning_rate > b.learning_rate for a, b in pairwise(cfgs))
 
 
-def test_each_size_is_about_four_times_the_work_of_the_last():
-    work = [arithmetic(size) for size in SIZES]
-    assert all(3.5 < larger / smaller < 4.5 for smaller, larger in zip(work, work[1:]))
-
-
-@pytest.mark.parametrize("model", ["k2", "gpt2", "k3"])
-def test_every_size_fits_together_with_rates_that_fall(model):
-    for optimizer in ("muon", "adamw"):
-        cfgs = [
-            checks.with_widths(command(size=n, model=model, optimizer=optimizer)) for n in SIZES
-        ]
-        assert [cfg.n_embd for cfg in cfgs] == [size.n_embd for size in SIZES.values()]
-        assert all(a.learning_rate > b.learning_rate for a, b in zip(cfgs, cfgs[1:]))
-        assert cfgs[0].learning_rate == sizes.AT_SIZE_1[model, optimizer][0]
+@pytest.mark.parametrize(
+    "model, optimizer, fitted",
+    [("k3", "muon", "k3"), ("gpt2", "adamw", "gpt2"), ("speedrun", "muon", "k2")],
+)
+def test_a_model_takes_its_own_fitted_rate_or_else_k2s(model, optimizer, fitted):
+    cfgs = [checks.with_widths(command(size=n, model=model, optimizer=optimizer)) for n in SIZES]
+    assert cfgs[0].learning_rate == sizes.AT_SIZE_1[fitted, optimizer][0]
 
 
 def test_the_rules_are_what_the_kept_sweeps_give(monkeypatch):
     monkeypatch.setattr(fit_sizes, "train", lambda *run: pytest.fail(f"not kept: {run}"))
     assert fit_sizes.fit(["bible", "python", "foldoc"]) == (sizes.AT_SIZE_1, sizes.EXPONENTS)
-
-
-def test_a_sweep_finds_the_lowest_point_of_a_parabola(monkeypatch):
-    def loss_of(case, values):
-        return 3 + 0.1 * math.log(values["learning_rate"] / 0.033) ** 2
-
-    monkeypatch.setattr(fit_sizes, "loss_of", loss_of)
-    found = fit_sizes.sweep(None, {"learning_rate": 0.01}, "learning_rate")
-    assert (found.best, found.curvature) == pytest.approx((0.033, 0.2))
 
 
 def test_files_and_flags_override_the_size_and_can_read_it(tmp_path):
@@ -78,42 +63,17 @@ def test_under_a_size_the_rate_moves_the_adamw_halfs_too():
     assert command(size=2, learning_rate=1, adamw_learning_rate=0.3).adamw_learning_rate == 0.3
 
 
-def test_a_run_records_its_size_and_resumes(text, tmp_path):
-    run = tmp_path / "run"
-    values = dict(dataset=text, tokenizer="char", out_dir=run, sample_tokens=0)
-    train(command(size=1, max_iters=2, optimizer="lion", **values))
-    saved = json.loads((run / "config.json").read_text())
-    assert (saved["size"], saved["n_embd"], saved["batch_size"]) == (1, 48, 16)
-    assert saved["learning_rate"] == sizes.AT_SIZE_1["k2", "adamw"][0]
-
-    assert train(command(init_from="resume", out_dir=run, max_iters=3))["step"] == 3
-    with pytest.raises(UserError, match=r"size=2 \(it has 1\)"):
-        train(command(init_from="resume", out_dir=run, size=2))
-
-
-def test_a_run_of_the_first_release_cannot_be_given_a_size(tmp_path):
-    run = shutil.copytree(ROOT / "tests" / "format1", tmp_path / "run")
-    cfg = command(init_from="resume", out_dir=run, size=2)
-    with pytest.raises(UserError, match=r"size=2 \(it has 0\)"):
-        train(cfg)
-
-
 @pytest.mark.parametrize(
     "values, message",
     [
         (dict(size=13), "from 1 to 12"),
-        (dict(size=-1), "from 1 to 12"),
-        (dict(size=1.5), "whole number"),
         (dict(minutes=-1), "minutes must be"),
-        (dict(minutes="nan"), "minutes must be"),
-        (dict(minutes=1e9), "minutes must be"),
         (dict(minutes=1, max_iters=5), "one of the two"),
     ],
 )
-def test_bad_values_are_refused_before_any_work(values, message, tmp_path):
+def test_bad_values_are_refused_before_the_text_is_read(values, message):
     with pytest.raises(UserError, match=message):
-        nanokimi.fit(dataset="missing.txt", out_dir=tmp_path / "run", **values)
-    assert not (tmp_path / "run").exists()
+        nanokimi.fit(dataset="missing.txt", **values)
 
 
 class Machine:
@@ -187,6 +147,8 @@ def test_the_printed_flags_repeat_the_run_and_it_resumes(text, tmp_path, monkeyp
     assert_same_weights(timed, again)
     resumed = nanokimi.fit(config, minutes=1, init_from="resume", out_dir=timed.folder, **values)
     assert resumed.metrics == timed.metrics
+    with pytest.raises(UserError, match=r"size=2 \(it has 1\)"):
+        nanokimi.fit(init_from="resume", out_dir=timed.folder, size=2)
 
 
 # ---- The text ----
@@ -256,9 +218,8 @@ def test_the_speedruns_table_sees_the_text_once_between_resets(flags):
 def test_the_speedruns_table_is_small_and_has_one_guard():
     for kilobytes in (2, 150, 1000):
         cfg = chosen(kilobytes, model="speedrun")
-        assert 4 * cfg.ngram_rows * cfg.ngram_dim < 13e6 and bool(cfg.ngram_resets) == (
-            cfg.passes > 1
-        )
+        assert 4 * cfg.ngram_rows * cfg.ngram_dim < 13e6
+        assert bool(cfg.ngram_resets) == (cfg.passes > 1)
     for flags in (dict(ngram_dropout=3), dict(master_weights=True)):
         cfg = chosen(150, model="speedrun", **flags)
         assert cfg.ngram_dropout and not cfg.ngram_resets

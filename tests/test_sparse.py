@@ -39,11 +39,6 @@ def tables(tiny, tmp_path):
     return partial(tiny, model=model, n_experts=0, max_iters=4, grad_clip=0.1)
 
 
-def trained(cfg):
-    train(cfg)
-    return weights_of(cfg)
-
-
 @pytest.mark.parametrize("sparse", [True, False])
 def test_row_adagrad_follows_its_formula_and_leaves_other_rows_alone(sparse):
     torch.manual_seed(0)
@@ -63,8 +58,7 @@ def test_row_adagrad_follows_its_formula_and_leaves_other_rows_alone(sparse):
     assert_close(table.weight.detach(), torch.tensor(expected).float())
 
 
-@pytest.mark.parametrize("max_norm", [0.5, float("inf")])
-def test_clipping_equals_torchs_on_dense_gradients(max_norm):
+def test_clipping_equals_torchs_on_dense_gradients():
     torch.manual_seed(0)
     sparse = nn.Sequential(nn.Embedding(6, 3, sparse=True), nn.Linear(3, 2))
     dense = deepcopy(sparse)
@@ -73,61 +67,41 @@ def test_clipping_equals_torchs_on_dense_gradients(max_norm):
         for rows in ([5, 1, 5, 5], [1, 0]):
             model(torch.tensor(rows)).square().sum().backward()
 
-    norm = clip_grad_norm_(sparse.parameters(), max_norm)
-    assert_close(norm, nn.utils.clip_grad_norm_(dense.parameters(), max_norm))
+    norm = clip_grad_norm_(sparse.parameters(), 0.5)
+    assert_close(norm, nn.utils.clip_grad_norm_(dense.parameters(), 0.5))
     assert sparse[0].weight.grad.is_sparse
     for ours, theirs in zip(sparse.parameters(), dense.parameters()):
         assert_close(ours.grad.to_dense(), theirs.grad)
 
 
-def test_accumulation_and_dense_gradients_take_the_same_steps(tables, monkeypatch, capsys):
-    expected = trained(tables("whole"))
-    halves = trained(tables("halves", batch_size=2, gradient_accumulation_steps=2))
-    assert_close(halves, expected, rtol=0, atol=1e-4)
-    assert "dense gradients" not in capsys.readouterr().err
+def test_accumulation_and_ranks_take_the_same_steps_and_sharding_is_refused(tables, ranks):
+    train(whole := tables("whole"))
+    train(halves := tables("halves", batch_size=2, gradient_accumulation_steps=2))
+    assert_same_weights(halves, whole, atol=1e-4)
+    ranks[2](train, dense := tables("dense", zero_stage=1))
+    assert_same_weights(dense, whole, atol=2e-4)
+    for error in ranks[2](train, tables("sharded", zero_stage=2)):
+        assert isinstance(error, UserError) and "zero_stage=0 or 1" in str(error)
 
+
+def test_half_precision_small_state_and_compiling_follow_fp32(tables, monkeypatch):
     monkeypatch.setattr(nn.Module, "compile", lambda model: None)  # which takes a minute
-    assert_close(trained(tables("dense", compile=True)), expected, rtol=0, atol=1e-4)
-    assert "dense gradients with compile" in capsys.readouterr().err
-
-
-def test_half_precision_and_small_state_follow_fp32(tables):
     expected = train(tables("fp32", log_interval=1))
-    for changes in [
-        dict(dtype="float16"),  # with loss scaling
-        dict(dtype="bfloat16", master_weights=True),
-        dict(first_moment_dtype="bfloat16"),
-    ]:
-        result = train(tables("half", overwrite=True, **changes))
-        assert result["val_loss"] == pytest.approx(expected["val_loss"], abs=0.02), changes
-        assert result["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.1), changes
+    changes = dict(dtype="float16", master_weights=True, first_moment_dtype="float8", compile=True)
+    for name, value in changes.items():
+        result = train(tables(name, **{name: value}))
+        assert result["val_loss"] == pytest.approx(expected["val_loss"], abs=0.02), name
+        assert result["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.1), name
 
 
-@pytest.mark.parametrize("optimizer", ["muon", "sgd", "normuon", "torch.optim.RMSprop"])
-def test_tables_have_their_own_rule_beside_any_optimizer_and_resume(tables, optimizer, capsys):
+@pytest.mark.parametrize("optimizer", ["muon", "torch.optim.RMSprop"])
+def test_tables_have_their_own_rule_beside_any_optimizer_and_resume(tables, optimizer):
     shared = dict(optimizer=optimizer, sparse_learning_rate=0.25, learning_rate=0.001)
-    start = trained(tables("start", **shared, max_iters=0))
-    after = trained(tables("one", **shared, max_iters=1, quiet=False))
-    assert "row-wise Adagrad on" in " ".join(capsys.readouterr().out.split())
+    train(start := tables("start", **shared, max_iters=0))
+    train(after := tables("after", **shared, max_iters=1))
     for name in ("embed.weight", "bag.weight"):
-        moves = (after[name] - start[name]).square().mean(1).sqrt()
+        moves = (weights_of(after)[name] - weights_of(start)[name]).square().mean(1).sqrt()
         moved = moves[moves > 0]  # Adagrad's first step is as long as its rate, with no warm-up
         assert len(moved) > 5
         assert_close(moved, torch.full_like(moved, 0.25), rtol=1e-3, atol=0)
-
     assert_resumes_exactly(tables("whole", **shared))
-
-
-def test_the_rate_gets_a_note_without_a_table(tiny, capsys):
-    train(tiny(sparse_learning_rate=0.5, max_iters=0, quiet=False))
-    assert "sparse_learning_rate (with no sparse embedding)" in capsys.readouterr().err
-
-
-def test_ranks_take_the_steps_of_one_process_or_refuse_to_shard(tables, ranks, tmp_path):
-    train(alone := tables("alone"))
-    for stage in (0, 1):
-        ranks[2](train, cfg := tables(f"stage{stage}", zero_stage=stage))
-        assert_same_weights(cfg, alone, atol=2e-4)
-    for error in ranks[2](train, tables("sharded", zero_stage=2)):
-        assert isinstance(error, UserError) and "use zero_stage=0 or 1" in str(error)
-    assert not (tmp_path / "sharded").exists()

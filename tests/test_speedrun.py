@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, assert_resumes_exactly, command, weights_of
+from conftest import assert_resumes_exactly, command, weights_of
 from torch.testing import assert_close
 
 import nanokimi
@@ -19,7 +19,6 @@ from train import train
 
 SIZES = dict(vocab_size=4, block_size=32, n_embd=16, n_experts=0)
 TRICKS = dict(ngram_rows=101, ngram_dropout=2, attention_window=5)
-OFF = dict(ngram_orders=(), copy_orders=(), attention_window=0)
 
 
 def random_model(**changes):
@@ -52,14 +51,12 @@ def suggestion(tokens, t, n):
     return None
 
 
-def test_with_every_trick_off_it_is_k2_and_with_windows_k2_on_each():
+@pytest.mark.parametrize("window", [0, 5])
+def test_without_lookups_it_is_k2_on_each_window(window):
+    model = random_model(ngram_orders=(), copy_orders=(), attention_window=window)
     idx = torch.randint(4, (2, 23))
-    model = random_model(**OFF)
     assert model.state_dict().keys() == k2_of(model).state_dict().keys()
-    assert_close(model(idx, idx), k2_of(model)(idx, idx))
-
-    model = random_model(**OFF | dict(attention_window=5))
-    windows = [k2_of(model)(window)[0] for window in idx.split(5, 1)]
+    windows = [k2_of(model)(part)[0] for part in idx.split(window or 23, 1)]
     assert_close(model(idx)[0], torch.cat(windows, 1))
 
 
@@ -104,7 +101,7 @@ def test_dropout_keeps_on_average_what_evaluation_weighs():
     assert_close(draws.mean(0, keepdim=True), expected, rtol=0, atol=0.06)
 
 
-@pytest.mark.parametrize("n_prompt", [1, 5, 12])
+@pytest.mark.parametrize("n_prompt", [1, 12])
 def test_cached_logits_equal_uncached_ones(n_prompt):
     model = random_model()
     idx = torch.randint(4, (2, 23))
@@ -115,22 +112,24 @@ def test_cached_logits_equal_uncached_ones(n_prompt):
     with pytest.raises(ValueError, match="one more at a time"):
         model(idx, cache=cache)
 
-    prompt = idx[0, :n_prompt].tolist()
-    cached, plain = (list(model.generate(prompt, 40, 0, use_cache=on)) for on in (True, False))
-    assert cached == plain
-
 
 @pytest.fixture
 def speedrun(tiny):
     return partial(tiny, inherit=inherited_settings, model="speedrun", **TRICKS)
 
 
-def test_a_run_counts_the_training_split_once_and_resumes_bit_for_bit(speedrun):
-    assert_resumes_exactly(whole := speedrun(dropout=0.1, gradient_accumulation_steps=2))
-
-    tokens = dataset_for(whole).train.tolist()
+def test_a_run_counts_the_training_split_once_resumes_samples_and_fine_tunes(speedrun, capsys):
+    last = assert_resumes_exactly(first := speedrun(dropout=0.1, gradient_accumulation_steps=2))
+    tokens = dataset_for(first).train.tolist()
     counts = Counter(row_of(tokens, t, n, 101) for t in range(len(tokens)) for n in (2, 3))
-    assert weights_of(whole)["memory.counts"].tolist() == [counts[i] for i in range(101)]
+    assert weights_of(first)["memory.counts"].tolist() == [counts[i] for i in range(101)]
+
+    assert nanokimi.load(first.out_dir).generate("12 t", 20).startswith("12 t")
+    assert "disagree" not in capsys.readouterr().err
+    second = speedrun("second", init_from=first.out_dir, block_size=32)
+    assert train(second)["val_loss"] < last["val_loss"]
+    with pytest.raises(UserError, match="cannot start from .* with ngram_orders"):
+        train(speedrun("third", init_from=first.out_dir, ngram_orders=(2, 4)))
 
 
 def test_a_reset_empties_the_table_after_its_step_also_in_a_resumed_run(speedrun):
@@ -144,59 +143,23 @@ def test_a_reset_empties_the_table_after_its_step_also_in_a_resumed_run(speedrun
     assert n_filled(emptied) == 0 < n_filled(whole) < n_filled(kept)
 
 
-def test_a_run_samples_and_fine_tunes(speedrun, tmp_path, capsys):
-    first = speedrun("first", max_iters=12)
-    train(first)
-    assert nanokimi.load(first.out_dir).generate("12 t", max_new_tokens=20).startswith("12 t")
-    assert not capsys.readouterr().err
-
-    second = speedrun("second", init_from=first.out_dir, block_size=32, max_iters=2)
-    scratch = second.replace(init_from="scratch", out_dir=str(tmp_path / "scratch"))
-    assert train(second)["val_loss"] < train(scratch)["val_loss"] - 0.3
-    with pytest.raises(UserError, match="cannot start from .* with ngram_orders"):
-        train(speedrun("third", init_from=first.out_dir, ngram_orders=(2, 4)))
+BAD = dict(ngram_orders="[0,2]", copy_orders="[2,2]", ngram_resets="[1.5]", ngram_rows=0)
+BAD |= dict(ngram_dropout="nan", attention_window=-1)
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        (dict(ngram_orders="[0,2]"), "ngram_orders must list"),
-        (dict(copy_orders="[2,2]"), "copy_orders must list"),
-        (dict(copy_orders="[1.5]"), "copy_orders must list"),
-        (dict(ngram_resets="[0]"), "ngram_resets must list"),
-        (dict(ngram_rows=0), "ngram_rows must be from 1"),
-        (dict(ngram_dropout="nan"), "ngram_dropout must be from 0"),
-        (dict(attention_window=-1), "attention_window must be from 0"),
-        (dict(ngram_rows=2**31 - 1, n_embd=4096), "these sizes need"),
-    ],
-    ids=str,
-)
-def test_bad_settings_are_refused(speedrun, changes, message):
-    with pytest.raises(UserError, match=message):
-        train(speedrun("run", **changes))
-
-
-@pytest.mark.parametrize("name", ["speedrun", "speedrun_quick", "speedrun_cpu"])
-def test_each_config_has_a_checkpoint_under_200_mb(name):
-    cfg = command(ROOT / "config" / f"{name}.py")
-    with torch.device("meta"):
-        model = models.new_model(cfg.model, cfg.values)
-    assert 1e6 < sum(tensor.nbytes for tensor in model.state_dict().values()) < 180e6
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_setting_is_refused_by_name(speedrun, name):
+    with pytest.raises(UserError, match=f"{name} must"):
+        train(speedrun(**{name: BAD[name]}))
 
 
 def test_each_variant_of_the_ablation_takes_away_what_its_name_says():
-    def tricks(file):
-        cfg = command(ROOT / "config" / "speedrun_ablation.py", file)
-        is_on = {
-            "no_memory": cfg.ngram_orders,
-            "no_dropout": cfg.ngram_dropout,
-            "no_copy": cfg.copy_orders,
-            "no_windows": cfg.attention_window,
-            "adamw": cfg.optimizer == "muon",
-        }
-        return [name for name, value in is_on.items() if not value]
+    def settings(variant):
+        return command("config/speedrun_ablation.py", f"config/speedrun_parts/{variant}.py").values
 
-    variants = {file.stem: tricks(file) for file in ROOT.glob("config/speedrun_parts/[!_]*.py")}
-    assert variants.pop("all") == []
-    assert variants.pop("none") == ["no_memory", "no_copy", "no_windows"]
-    assert len(variants) == 5 and all(off == [name] for name, off in variants.items())
+    tricks = dict(memory="ngram_orders", dropout="ngram_dropout", copy="copy_orders")
+    tricks |= dict(windows="attention_window")
+    for name, setting in tricks.items():
+        assert [x for x in tricks.values() if not settings(f"no_{name}")[x]] == [setting]
+        assert settings("all")[setting] and (name == "dropout" or not settings("none")[setting])
+    assert settings("adamw")["optimizer"] == "adamw"

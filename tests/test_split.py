@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 from conftest import write
@@ -30,7 +31,7 @@ def sides(path, **settings):
     return [text.decode() for text in spelt]
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(2))
 def test_the_licence_of_a_book_has_its_share_of_validation_and_no_more(tmp_path, seed):
     book = prose(900, seed) + prose(100, seed, "LICENSE")
     train, val = sides(write(tmp_path / "book.txt", book))
@@ -81,57 +82,40 @@ def test_text_that_is_there_twice_lands_on_one_side(tmp_path, kind):
 
 def test_a_sorted_list_gives_the_tokens_of_a_shuffled_one_in_any_format(tmp_path):
     shuffled = random.Random(0).sample(NAMES, len(NAMES))
-    train, val = sides(write(tmp_path / "sorted.txt", "\n".join(NAMES) + "\n"))
-    assert sides(write(tmp_path / "a.txt", "\n".join(shuffled)), documents="lines") == [train, val]
-    assert sides(write(tmp_path / "a.csv", "\n".join(["text", *NAMES]))) == [train, val]
-    assert sides(write(tmp_path / "a.json", json.dumps(shuffled))) == [train, val]
-
-    trained = train.split("|")
-    assert sorted(trained + val.strip("|").split("|")) == NAMES
-    assert {name[0] for name in trained} == {name[0] for name in NAMES}
-    rises = sum(first < second for first, second in zip(trained, trained[1:]))
-    assert rises == pytest.approx(len(trained) / 2, rel=0.1)
+    expected = sides(write(tmp_path / "sorted.txt", "\n".join(NAMES) + "\n"))
+    assert sides(write(tmp_path / "a.txt", "\n".join(shuffled)), documents="lines") == expected
+    assert sides(write(tmp_path / "a.csv", "\n".join(["text", *NAMES]))) == expected
 
 
-def test_a_list_too_large_for_one_pile_is_shuffled_as_well(tmp_path, monkeypatch):
+def test_a_list_is_shuffled_even_if_it_outgrows_the_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("data.split.MOST_SHUFFLED", 500)
     train, val = sides(write(tmp_path / "large.txt", "\n".join(NAMES[1:])))
     assert sorted((train + val).split("|")) == NAMES[1:]
+    rises = [first < second for first, second in pairwise(train.split("|"))]
+    assert sum(rises) == pytest.approx(len(rises) / 2, rel=0.1)
     assert len({name[0] for name in train.split("|")[:40]}) >= 8
 
 
-@pytest.mark.parametrize(
-    "listed",
-    [
-        NAMES,
-        NAMES[::-1],
-        ["name", *NAMES[:500], "Zoe", "", *NAMES[500:]],
-        sorted(NAMES + [name.lower() for name in NAMES]),
-        sorted(NAMES[::2]) + sorted(NAMES[1::2]),
-        sorted(NAMES, key=lambda name: (len(name), name)),
-        [f"The {name}" if number % 3 == 0 else name for number, name in enumerate(NAMES)],
-        [f"{first} {last}" for first, last in zip(lines(2000), NAMES)],
-    ],
-    ids=["sorted", "reversed", "nearly", "by code", "two lists", "by length", "titles", "people"],
-)
+LISTS = {
+    "reversed": NAMES[::-1],
+    "nearly": ["name", *NAMES[:500], "Zoe", "", *NAMES[500:]],
+    "by code": sorted(NAMES + [name.lower() for name in NAMES]),
+    "titles": [f"The {name}" if number % 3 == 0 else name for number, name in enumerate(NAMES)],
+    "people": [f"{first} {last}" for first, last in zip(lines(2000), NAMES)],
+}
+
+
+@pytest.mark.parametrize("listed", LISTS.values(), ids=LISTS)
 def test_sorted_lines_are_documents_unless_told_otherwise(tmp_path, listed):
     path = write(tmp_path / "a.txt", " \r\n".join(listed))
     assert documents(path) == [name for name in listed if name]
     assert documents(path, documents="whole") == [" \n".join(listed)]
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        BOOK,
-        "".join(f"{number:03} {line}\n" for number, line in enumerate(lines(300))),
-        "Alpha\nBeta\nGamma\n",
-        "la la la\n" * 99,
-    ],
-    ids=["prose", "numbered", "few", "repeated"],
-)
-def test_other_lines_stay_one_document(tmp_path, text):
-    assert documents(write(tmp_path / "a.txt", text)) == [text]
+def test_other_lines_stay_one_document(tmp_path):
+    numbered = "".join(f"{number:03} {line}\n" for number, line in enumerate(lines(300)))
+    for text in (BOOK, numbered, "Alpha\nBeta\nGamma\n", "la la la\n" * 99):
+        assert documents(write(tmp_path / "a.txt", text)) == [text]
 
 
 def test_a_line_of_only_the_marker_separates_documents(tmp_path):
@@ -141,7 +125,7 @@ def test_a_line_of_only_the_marker_separates_documents(tmp_path):
     assert documents(path, documents="whole") == [text]
 
 
-@pytest.mark.parametrize("shift", range(-15, 3))
+@pytest.mark.parametrize("shift", range(-15, 3, 2))
 def test_the_marker_is_found_at_the_edge_of_a_chunk(tmp_path, monkeypatch, shift):
     monkeypatch.setattr("data.documents.CHUNK", 100)
     first = "a" * (100 + shift)

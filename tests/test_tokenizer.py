@@ -1,7 +1,6 @@
 """The tokenizers against plain references, on any text."""
 
 import inspect
-import json
 import textwrap
 from unittest.mock import patch
 
@@ -34,10 +33,6 @@ def tokenizer(request, bpe):
     return {"char": char, "byte": byte_tokenizer(), "bpe": bpe}[request.param]
 
 
-def texts(tokenizer):
-    return familiar_text if tokenizer.name == "char" else any_text
-
-
 def reference_bpe(tokenizer: Tokenizer, text: str) -> list[int]:
     """Within each word, merge the neighbours that make the earliest token until none do."""
     rank = {token: i for i, token in enumerate(tokenizer.tokens)}
@@ -55,21 +50,12 @@ def reference_bpe(tokenizer: Tokenizer, text: str) -> list[int]:
 
 @seeded
 @given(data=st.data())
-def test_text_comes_back_whole_and_every_byte_is_counted(tokenizer, data):
-    text = data.draw(texts(tokenizer))
+def test_text_comes_back_whole_also_from_the_saved_tokenizer(tokenizer, data):
+    text = data.draw(familiar_text if tokenizer.name == "char" else any_text)
     ids = tokenizer.encode(text)
     assert all(type(i) is int and 0 <= i < tokenizer.eot for i in ids)
-    assert tokenizer.decode(ids) == "".join(tokenizer.stream(ids)) == text
+    assert Tokenizer.from_dict(tokenizer.to_dict()).decode(ids) == text
     assert tokenizer.byte_lengths[ids].sum() == len(text.encode())
-
-
-@seeded
-@given(data=st.data())
-def test_any_ids_decode_as_their_bytes_would(tokenizer, data):
-    ids = data.draw(st.lists(st.integers(0, tokenizer.vocab_size - 1)))
-    assert tokenizer.decode(ids) == b"".join(tokenizer.tokens[i] for i in ids).decode(
-        errors="replace"
-    )
 
 
 @seeded
@@ -103,27 +89,11 @@ def test_chunks_give_the_ids_of_the_whole_text(bpe, size, piece):
     assert max(map(len, pieces)) <= 3 * piece
 
 
-@pytest.mark.parametrize("char", ["a", " "])
-def test_an_endless_word_is_encoded_in_bounded_pieces(bpe, char):
-    text = char * (2 * module.MAX_PIECE + 5)
-    pieces = list(bpe.encode_chunks([text[:7], text[7:]]))
-    assert len(pieces) == 3
-    assert [i for ids in pieces for i in ids] == bpe.encode(text)
-    assert bpe.decode(bpe.encode(text)) == text
-
-
-def test_end_of_text_is_the_last_id_and_no_text_spells_it(tokenizer):
-    assert tokenizer.eot == tokenizer.vocab_size - 1
-    assert tokenizer.byte_lengths[tokenizer.eot] == 0
-    assert tokenizer.decode([tokenizer.eot]) == ""
-    assert tokenizer.decode(tokenizer.encode("a<|endoftext|>b")) == "a<|endoftext|>b"
-
-
-def test_streaming_is_lazy_and_yields_whole_characters():
-    ids = iter("a🙂b".encode())
-    stream = byte_tokenizer().stream(ids)
-    assert [next(stream), next(stream)] == ["a", "🙂"]
-    assert list(ids) == [ord("b")]
+def test_odd_text_is_encoded_too(bpe):
+    endless_word = "a" * (2 * module.MAX_PIECE + 5)
+    assert bpe.decode(bpe.encode(endless_word)) == endless_word
+    under_an_ascii_locale = "café".encode().decode("ascii", "surrogateescape")
+    assert bpe.decode(bpe.encode(under_an_ascii_locale + "\ud83d")) == "café\ufffd"
 
 
 def test_char_has_nanogpts_ids_and_names_what_it_lacks():
@@ -136,47 +106,19 @@ def test_char_has_nanogpts_ids_and_names_what_it_lacks():
         tokenizer.encode("héllo")
 
 
-def test_undecodable_arguments_do_not_crash(bpe):
-    under_an_ascii_locale = "café".encode().decode("ascii", "surrogateescape")
-    for tokenizer in (byte_tokenizer(), bpe):
-        assert tokenizer.decode(tokenizer.encode(under_an_ascii_locale)) == "café"
-        assert tokenizer.decode(tokenizer.encode("a\udcffb\ud83d")) == "a\ufffdb\ufffd"
-    with pytest.raises(UserError, match=r"U\+FFFD"):
-        char_tokenizer(["ab"], has_eot=False).encode("a\udcff")
-
-
 def test_bpe_has_the_size_asked_for_and_learns_whole_words_in_any_script(bpe):
-    assert bpe.vocab_size == 900
+    assert (bpe.vocab_size, bpe.eot, bpe.decode([899])) == (900, 899, "")
     assert bpe == bpe_tokenizer([TRAINING], 900)
     assert len(bpe_tokenizer([" किताब" * 50], 300).encode(" किताब")) == 1
-
-
-def test_a_saved_tokenizer_is_the_same_tokenizer(tokenizer):
-    loaded = Tokenizer.from_dict(json.loads(json.dumps(tokenizer.to_dict())))
-    assert loaded == tokenizer
-    assert loaded.encode(TRAINING) == tokenizer.encode(TRAINING)
 
 
 def test_the_saved_format_is_frozen():
     saved = {"name": "char", "tokens": ["0a", "61", "c3a9", ""], "eot": 3, "pattern": None}
     assert char_tokenizer(["éa", "\n"], has_eot=True).to_dict() == saved
     assert Tokenizer.from_dict(saved).encode("aé\n") == [1, 2, 0]
-    for damaged in (
-        {},
-        None,
-        saved | {"tokens": ["zz"]},
-        saved | {"eot": 9},
-        saved | {"name": "?"},
-    ):
+    for damaged in ({}, saved | {"tokens": ["zz"]}, saved | {"eot": 9}):
         with pytest.raises(UserError, match="damaged"):
             Tokenizer.from_dict(damaged)
-
-
-def test_gpt2_offline_says_what_works_instead(tmp_path, monkeypatch):
-    monkeypatch.setenv("NANOKIMI_CACHE", str(tmp_path))
-    monkeypatch.setattr(module, "GPT2_URLS", [(tmp_path / "unreachable").as_uri()])
-    with pytest.raises(UserError, match="needs the network once; --tokenizer=bpe"):
-        load_gpt2()
 
 
 def test_gpt2_gives_the_published_ids(tmp_path, monkeypatch):

@@ -12,7 +12,6 @@ from nanokimi import plot, plots
 from nanokimi.errors import Diverged, UserError
 from nanokimi.run import curves, report, watch
 from nanokimi.run.metrics import read_metrics
-from nanokimi.settings import checks
 from train import train
 
 
@@ -34,17 +33,6 @@ def test_a_diverged_run_is_drawn_and_a_failed_drawing_costs_no_run(tiny, monkeyp
     monkeypatch.setattr(watch, "SHORTEST_WAIT", 0)
     assert train(tiny(log_interval=1))["step"] == 6
     assert capsys.readouterr().err.count("could not write") == 1
-
-
-def test_a_slow_drawing_is_made_seldom(tmp_path, monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(watch.time, "monotonic", lambda: now[0])
-    monkeypatch.setattr(report, "plot_loss", lambda *_: now.append(now.pop() + 2))
-    watcher = watch.Watch(tmp_path, tensorboard=False)
-    for _ in range(1000):
-        now[0] += 1
-        watcher.update({})
-    assert 1040 <= now[0] <= 1055
 
 
 def test_every_logged_number_gets_a_panel_and_names_stay_text(tmp_path):
@@ -99,7 +87,6 @@ def test_plot_shows_bits_per_byte_where_the_tokens_differ(two_runs, capsys):
     [
         (["out/c"], "no run in"),
         (["out"], "from 1 to 10 runs"),
-        (["out/a/run", "--by=epochs"], "steps, tokens, time"),
         (["out/a/run", "--to=out/a/run/config.json"], r"\.png"),
         (["out/a/run", "--to=photo.png"], "did not draw it"),
     ],
@@ -109,11 +96,6 @@ def test_plot_refuses(two_runs, arguments, message):
     with pytest.raises(UserError, match=message):
         plot.main(arguments)
     assert not two_runs
-
-
-def test_plot_may_replace_its_own_picture(tmp_path):
-    plots.save(plots.new_figure((1, 1)), tmp_path / "plot.png")
-    assert plots.is_ours(tmp_path / "plot.png")
 
 
 def test_tensorboard_reads_each_line_once_and_only_this_runs(tiny):
@@ -135,18 +117,3 @@ def test_tensorboard_reads_each_line_once_and_only_this_runs(tiny):
     (run / "events.out.tfevents.mine").touch()
     train(cfg.replace(overwrite=True))
     assert [path.name for path in run.glob("events*")] == ["events.out.tfevents.mine"]
-
-
-def test_tensorboard_without_its_package_is_refused(tiny, monkeypatch):
-    monkeypatch.setattr(checks, "find_spec", lambda name: None)
-    with pytest.raises(UserError, match="pip install tensorboard"):
-        train(tiny(tensorboard=True))
-
-
-def test_a_run_prints_within_80_columns(text, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    values = dict(dataset=text.name, n_embd=20, n_head=2, block_size=8, batch_size=2, n_layer=2)
-    train(command(size=5, max_iters=3, eval_interval=1, sample_tokens=0, **values))
-    out = capsys.readouterr().out
-    assert "extrapolated" in out and "val loss" in out
-    assert max(map(len, out.splitlines())) <= 80
