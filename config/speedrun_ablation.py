@@ -1,4 +1,4 @@
-# A smaller speedrun.py, for compare.py: docs/speedrun.md has the command. Each file in
+# A smaller speedrun.py, for compare.py: docs/results.md has the command. Each file in
 # speedrun_parts/ takes something away, and has the steps that then take about the same time.
 model = "speedrun"
 dataset = "shakespeare"

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, arms_of
 
 import nanokimi
 
@@ -46,3 +46,11 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def test_every_page_and_picture_is_linked():
     linked = {target for page in PAGES for target, _ in links(page) if target != page}
     assert {*ROOT.glob("docs/*.md"), *ROOT.glob("docs/images/*")} - linked == set()
+
+
+@pytest.mark.parametrize("name", ["speedrun", "k3"])
+def test_the_variants_of_an_ablation_are_read_on_top_of_its_config(name, text):
+    parts = sorted(ROOT.glob(f"config/{name}_parts/*.py"))[-3:]
+    shared = [str(ROOT / f"config/{name}_ablation.py"), f"--dataset={text}", "--block_size=32"]
+    arms = arms_of([*shared, "--variants=" + ",".join(map(str, parts))])
+    assert [(arm.name, arm.cfg.model) for arm in arms] == [(part.stem, name) for part in parts]

@@ -149,8 +149,7 @@ def settings_for(request: Request, choices: list[Values], flags: Values) -> list
     cfgs = []
     for variant, choice, wanted in zip(variants, choices, asked):
         own = choice | flags
-        its_own = request.asked(variant, choice).given - request.asked([], choice).given
-        for name in sorted(its_own.intersection(flags)):
+        for name in sorted(set_by(variant, request, choice).intersection(flags)):
             note(f"--{name} overrides the {name} of {variant[0]}")
         if has_default_config:  # which must not undo a default that the user has edited
             own = {name: wanted.values[name] for name in request.asked([], choice).given} | own
@@ -160,6 +159,14 @@ def settings_for(request: Request, choices: list[Values], flags: Values) -> list
             cfg = cfg.replace(learning_rate=1.0)
         cfgs.append(cfg.replace(**FIXED))
     return cfgs
+
+
+def set_by(variant: list[str], request: Request, choice: Values) -> set[str]:
+    """Read on top of the shared config files, since those may choose the model."""
+    before = request.asked(request.configs, choice)
+    after = request.asked(request.configs + variant, choice)
+    unchanged = {name for name in before.given if before.values.get(name) == after.values.get(name)}
+    return set(after.given) - unchanged
 
 
 def as_for(first: Config, asked: Config) -> Values:
