@@ -46,7 +46,10 @@ class OptimizerSettings:
 
 @dataclass(kw_only=True)
 class Settings:
-    """The run's. Each field here, in `groups` or in the model's ModelConfig is a flag."""
+    """The run's. Each field here, in `groups` or in the model's ModelConfig is a flag.
+
+    A small text gets fewer steps and more decay than these defaults, unless you give them.
+    """
 
     model: str = "k2"  # model.py; or "k3", "gpt2" or a FILE.py, with settings of its own
     size: int = 0  # 1 to 12: sets the shape, the steps, the batch and the rates together (0: off)
@@ -73,7 +76,7 @@ class Settings:
     # what is shown and kept
     log_interval: int = 10  # steps between lines of metrics.jsonl
     eval_interval: int = 200  # steps between evaluations (0: only at the end)
-    eval_tokens: int = 32768  # most tokens in one of them
+    eval_tokens: int = 32768  # most tokens scored in one of them
     final_eval_tokens: int = 0  # most tokens in the last one (0: the whole split)
     eval_overlap: bool = True  # score each token after half a context or more (false: as nanoGPT)
     checkpoint_interval: int = 200  # steps between saves (0: only the best and the last)

@@ -15,7 +15,6 @@ warmup_iters = 20
 decay_fraction = 0.6
 eval_tokens = 16384
 final_eval_tokens = 16384
-eval_overlap = False
 
 # The same for all, so that the arms differ in their rule for the hidden matrices alone.
 adamw_learning_rate = 0.03

@@ -11,7 +11,6 @@ max_iters = 500  # about one pass over the text, so that the losses are not abou
 batch_size = 32
 warmup_iters = 50
 eval_tokens = 65536
-eval_overlap = False
 checkpoint_interval = 0
 
 adamw_learning_rate = 0.008  # the same for all: the arms differ in the hidden matrices alone

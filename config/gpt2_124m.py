@@ -24,6 +24,7 @@ warmup_iters = 200
 learning_rate = 0.002
 momentum = 0.95
 weight_decay = 0.1
+dropout = 0.0
 balance_rate = 0.001
 per_optimizer = {"adamw": {"learning_rate": 0.0006}}
 

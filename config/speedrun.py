@@ -5,6 +5,7 @@ vocab_size = 1024
 
 ngram_orders = (2, 3)
 ngram_rows = 2**18
+ngram_dim = 0
 ngram_dropout = 8
 copy_orders = (1, 2, 3, 5)
 block_size = 1024

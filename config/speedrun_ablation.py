@@ -8,6 +8,7 @@ vocab_size = 1024
 
 ngram_orders = (2, 3)
 ngram_rows = 2**17
+ngram_dim = 0
 ngram_dropout = 5
 copy_orders = (1, 2, 3, 5)
 block_size = 768

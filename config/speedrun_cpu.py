@@ -7,6 +7,7 @@ tokenizer = "char"
 
 ngram_orders = (2, 3, 4, 5, 7)
 ngram_rows = 400_000
+ngram_dim = 0
 copy_orders = (2, 3, 4, 6, 10)
 block_size = 1024
 attention_window = 64

@@ -7,6 +7,7 @@ tokenizer = "char"
 
 ngram_orders = (2, 3, 4)
 ngram_rows = 2**16
+ngram_dim = 0
 copy_orders = (2, 4, 7)
 block_size = 1024
 attention_window = 16

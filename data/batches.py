@@ -39,7 +39,7 @@ def val_windows(
     with the one before. The last is padded with -1. With max_tokens, an evenly spaced choice."""
     starts = np.arange(0, max(1, len(tokens) - 1 - n_shared), block_size - n_shared)
     if 0 < max_tokens < len(tokens):
-        n_windows = math.ceil(max_tokens / block_size)
+        n_windows = min(len(starts), math.ceil(max_tokens / (block_size - n_shared)))
         starts = starts[np.arange(n_windows) * len(starts) // n_windows]
     index = np.add.outer(starts, np.arange(block_size + 1))
     windows = tokens.take(index, mode="clip").astype(np.int64)

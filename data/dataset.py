@@ -35,7 +35,7 @@ MAX_VOCAB_SIZE = 1 << 20
 class DataSettings:
     dataset: str = "python"  # a text, a table or records; a folder; "shakespeare" or "python"
     tokenizer: Literal["byte", "char", "bpe", "gpt2"] = "bpe"  # how text becomes tokens
-    vocab_size: int = 2048  # tokens for bpe to learn; the other tokenizers fix their own
+    vocab_size: int = 2048  # tokens for bpe to learn; by default a small text gets fewer
     encoding: str = "auto"  # of the text files, where it is not detected rightly
     text_field: str = "text"  # the column or field that holds a record's text
     documents: Literal["auto", "lines", "whole"] = "auto"  # lines: each is one; auto: if sorted

@@ -41,7 +41,8 @@ def main(arguments: list[str]) -> None:
         device=cfg.device,
         accept_code_change=cfg.accept_code_change,
     )
-    print(f"loaded step {trained.step} of {trained.folder}", file=sys.stderr)
+    windows = "overlapping" if trained.settings["eval_overlap"] else "separate"
+    print(f"scoring step {trained.step} of {trained.folder} in {windows} windows", file=sys.stderr)
     result = trained.evaluate(
         texts[0], encoding=cfg.encoding, text_field=cfg.text_field, documents=cfg.documents
     )

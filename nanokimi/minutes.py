@@ -49,7 +49,7 @@ def choose(minutes: float, with_flags: Callable[..., Config], train: Train) -> d
         return steps_in(deadline - time.monotonic(), step_seconds, cfg, len(data.val))
 
     # Go up while there is time for over twice a size's steps: the next is four times the work.
-    is_shaped = cfg.size or "ngram_resets" in cfg.values or has_its_shape(with_flags)
+    is_shaped = cfg.size or sizes.is_speedrun(cfg.values) or has_its_shape(with_flags)
     chosen = {} if is_shaped else {"size": 1}
     cfg = with_flags(**chosen)
     step_seconds = median_step(cfg, TIMED_STEPS, train)
@@ -127,8 +127,9 @@ def steps_in(seconds: float, step_seconds: float, cfg: Config, n_val_tokens: int
     tokens_per_step = cfg.tokens_per_step
 
     def evaluation_in_steps(most_tokens: int) -> float:
-        n_read = 2 * n_val_tokens if cfg.eval_overlap else n_val_tokens
-        return EVALUATION_COST * min(n_read, most_tokens or math.inf) / tokens_per_step
+        n_scored = min(n_val_tokens, most_tokens or math.inf)
+        n_read = 2 * n_scored if cfg.eval_overlap else n_scored
+        return EVALUATION_COST * n_read / tokens_per_step
 
     seconds *= 1 - watch.DRAWING_FRACTION
     steps = seconds / step_seconds - evaluation_in_steps(cfg.final_eval_tokens)

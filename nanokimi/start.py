@@ -49,6 +49,7 @@ def load(
 
 
 def load_alone(cls: type, configs: list[str], flags: Values) -> Config:
+    """For a single run, so the speedrun model gets a shape and a table of its own."""
     cfg = checks.checked(training.configure(cls, configs, flags, resume.inherited_settings))
     return for_its_text(cfg)
 
@@ -79,7 +80,7 @@ def for_its_text(cfg: Config, hidden: Collection[str] = ()) -> Config:
         if chosen:
             listed = ", ".join(f"{name}={value}".replace(" ", "") for name, value in chosen.items())
             purpose = "to train" if cfg.init_from == "scratch" else "to fine-tune"
-            amount = f"{n_bytes / 1000:,.0f} KB" if n_bytes else "these tokens"
+            amount = f"{n_bytes:,} bytes" if n_bytes else "these tokens"
             return cfg.replace(**chosen).remarked("chosen", f"{purpose} on {amount}: {listed}")
     return cfg
 

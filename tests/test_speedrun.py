@@ -11,11 +11,13 @@ from torch.testing import assert_close
 
 import nanokimi
 from data import dataset_for
+from data.batches import val_windows
 from model import Kimi, ModelConfig
+from nanokimi import start
 from nanokimi.errors import UserError
 from nanokimi.plugins import models
 from nanokimi.run.resume import inherited_settings
-from train import train
+from train import Settings, train
 
 SIZES = dict(vocab_size=4, block_size=32, n_embd=16, n_experts=0)
 TRICKS = dict(ngram_rows=101, ngram_dropout=2, attention_window=5)
@@ -141,6 +143,26 @@ def test_a_reset_empties_the_table_after_its_step_also_in_a_resumed_run(speedrun
     train(kept), train(emptied)
     assert_resumes_exactly(whole := speedrun(ngram_resets=(4,), **narrow))
     assert n_filled(emptied) == 0 < n_filled(whole) < n_filled(kept)
+
+
+def test_fine_tuning_a_run_that_stopped_before_a_reset_keeps_the_table(speedrun):
+    train(first := speedrun(ngram_resets=(12,), ngram_dropout=0, eval_interval=0))
+    train(second := speedrun("second", init_from=first.out_dir, ngram_dropout=0, eval_interval=0))
+    assert weights_of(second)["memory.table.weight"].any()
+
+
+def test_a_flag_changes_only_its_own_setting_and_each_optimizer_keeps_its_rate(text):
+    def chosen(**flags):
+        return start.load_alone(Settings, [], dict(model="speedrun", dataset=text, **flags)).values
+
+    assert chosen(ngram_rows=777) == chosen() | {"ngram_rows": 777}
+    assert chosen()["learning_rate"] > 2 * chosen(optimizer="adamw")["learning_rate"]
+    assert chosen()["ngram_resets"] and not chosen()["eval_interval"]
+    assert chosen(max_iters=2)["eval_interval"]  # one pass needs no reset
+
+
+def test_a_limit_counts_the_tokens_that_overlapping_windows_score():
+    assert len(val_windows(np.arange(10_000), 10, max_tokens=50, n_shared=5)) == 10
 
 
 BAD = dict(ngram_orders="[0,2]", copy_orders="[2,2]", ngram_resets="[1.5]", ngram_rows=0)

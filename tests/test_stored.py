@@ -37,6 +37,8 @@ def test_five_steps_give_the_weights_that_b8fed38_gave(tmp_path, model, optimize
     with safe_open(frozen, "pt") as file:
         recorded = file.metadata()
     settings = json.loads(recorded["settings"])
+    if model == "speedrun":
+        settings["ngram_dim"] = 0  # the changelog's upgrade step
 
     run = nanokimi.fit(
         **settings, dataset=tmp_path, out_dir=tmp_path / "run", device="cpu", quiet=True
@@ -74,12 +76,14 @@ def test_a_run_of_b8fed38_works_with_its_own_copy_of_the_model(stored):
     assert_resumes("speedrun", model="speedrun/code/speedrun.py")
 
 
-def test_a_comparison_of_b8fed38_is_continued(stored, tmp_path):
+def test_a_comparison_of_b8fed38_is_continued(stored, tmp_path, monkeypatch):
+    monkeypatch.setattr("nanokimi.comparison.stats.is_bracketed", lambda _: True)  # fewer runs
+    monkeypatch.setattr("gc.collect", lambda: None)  # which takes longer than a tiny run
     folder = tmp_path / "stored" / "comparison"
     runs = contents(folder / "runs")
     before = json.loads((folder / "results.json").read_bytes())
     settings = dict(word.removeprefix("--").split("=") for word in before["arguments"])
-    after = nanokimi.compare(**settings)
+    after = nanokimi.compare(**settings, jobs=1)
     assert runs and runs.items() <= contents(folder / "runs").items()
     assert before.keys() <= after.keys()
     for old, new in zip(before["arms"], after["arms"], strict=True):
@@ -93,9 +97,8 @@ def test_a_run_of_d3f94e6_opens_whole(text, tmp_path, capsys):
     loss = nanokimi.load(run).evaluate(text)["val_loss"]
     assert loss == pytest.approx(expected["evaluated"], abs=1e-4)
     resumed = nanokimi.fit(init_from="resume", out_dir=run, dataset=text, max_iters=7, quiet=True)
-    assert resumed.metrics[-1]["val_loss"] == pytest.approx(
-        expected["val_loss_at_step_7"], abs=1e-3
-    )
+    loss = resumed.metrics[-1]["val_loss"]
+    assert loss == pytest.approx(expected["val_loss_at_step_7"], abs=1e-3)
     assert not capsys.readouterr().err
 
 

@@ -1,4 +1,4 @@
-"""K2 with the tricks that pay on a CPU: --model=speedrun. docs/speedrun.md measures each.
+"""K2 with the tricks that pay on a CPU: --model=speedrun. See docs/speedrun.md.
 
 A small transformer spends most of a short run on two things that a lookup does at once: recalling
 what follows a few tokens in the training text, and finding what followed them in the context.
@@ -26,6 +26,7 @@ MAX_COUNTED = 2**22  # tokens. A longer text is not passed over often enough to 
 
 @dataclass(kw_only=True)
 class ModelConfig(K2Config):
+    # A run fits most of these to its text, in nanokimi/settings/sizes.py, unless you give them.
     ngram_orders: tuple[int, ...] = (2, 3)  # lengths of the n-grams that get embeddings ([]: off)
     ngram_rows: int = 2**18  # in the table that they are hashed into
     ngram_dim: int = 0  # width of a row; the orders' rows are then projected (0: n_embd, summed)
@@ -164,6 +165,8 @@ class Model(Kimi):
         """A run calls this once, on the clock, with the tokens of its training split."""
         if self.memory and self.memory.dropout:
             self.memory.count(text)
+        if self.memory and self.memory.resets and self.memory.step > 0:  # fine-tuning keeps it
+            self.memory.step.fill_(max(self.memory.resets))
 
     def after_step(self, qk_clip: float, balance_rate: float) -> dict[str, Tensor]:
         if self.memory and self.memory.resets:

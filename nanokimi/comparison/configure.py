@@ -19,7 +19,7 @@ from nanokimi.settings.schema import Values
 
 DEFAULT_CONFIG = "config/compare.py"
 # Under all other settings. A comparison evaluates hundreds of times.
-DEFAULTS = {"eval_tokens": 16384, "final_eval_tokens": 131072}
+DEFAULTS = {"eval_tokens": 16384, "final_eval_tokens": 131072, "eval_overlap": False}
 # Over all other settings.
 FIXED = dict(quiet=True, sample_tokens=0, overwrite=False, tensorboard=False, checkpoint_interval=0)
 

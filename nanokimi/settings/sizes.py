@@ -43,8 +43,9 @@ def choose(settings: Values, free: Collection[str], text: Text) -> Values:
     if is_speedrun(now):
         if not now["size"]:
             take(speedrun_shape(n_tokens))
+            take(speedrun_rates(now))
             take({"batch_size": max(1, SPEEDRUN_STEP // now["block_size"])})
-        if "ngram_rows" in free:
+        if now["init_from"] == "scratch":
             take(speedrun_table(now, n_tokens))
         if now["master_weights"] or now["zero_stage"] > 1:  # then a model cannot empty its table
             take({"ngram_dropout": 8.0})
@@ -97,13 +98,14 @@ def steps_within(budget: int, settings: Values, n_tokens: int) -> int:
     if settings["init_from"] != "scratch":
         n_passes = min(n_passes, FINE_TUNING_PASSES)
     elif needs_resets(settings) and n_passes > 1:  # the table is at its best as a pass ends
-        n_passes = max(1, int(min(n_passes, most_passes(n_tokens) / 3.5)))
+        n_passes = max(1, int(min(n_passes, most_passes(n_tokens) / SPEEDRUN_PACE)))
     return min(budget, max(FEWEST_STEPS, round(n_passes * per_pass)))
 
 
 def against_overfitting(settings: Values, n_tokens: int) -> Values:
     """Both grow with the passes. The decay stops where the weights remember about three."""
     n_passes = passes(settings, n_tokens)
+    # They forget in 1 / (rate * decay) steps, and 1 / (0.02 * 3) is 17.
     decay = min(0.03 * n_passes, 17 / steps_per_pass(settings, n_tokens), 1)
     values = {"weight_decay": max(settings["weight_decay"], rounded(decay))}
     if isinstance(settings.get("dropout"), int | float):  # a plug-in's may be anything
@@ -116,6 +118,8 @@ def against_overfitting(settings: Values, n_tokens: int) -> Values:
 # ---- The speedrun model ----
 
 SPEEDRUN_STEP = 1024  # tokens
+SPEEDRUN_PACE = 3.5  # it needs so many times fewer passes than K2
+MOST_RESETS = 100
 
 
 def is_speedrun(settings: Values) -> bool:
@@ -135,11 +139,16 @@ def speedrun_shape(n_tokens: int) -> Values:
         "n_experts": 0,
         "mlp_dim": 96,
         "ns_steps": 4,
-        "learning_rate": 0.015,
+    }
+
+
+def speedrun_rates(settings: Values) -> Values:
+    rates = {
+        "learning_rate": rounded(0.75 * settings["learning_rate"]),  # each optimizer has its own
         "adamw_learning_rate": 0.02,
         "sparse_learning_rate": 0.05,
-        "weight_decay": 0.3,
     }
+    return rates | {"weight_decay": 0.3} if settings["init_from"] == "scratch" else rates
 
 
 def speedrun_table(settings: Values, n_tokens: int) -> Values:
@@ -161,7 +170,10 @@ def needs_resets(settings: Values) -> bool:
 def speedrun_resets(settings: Values, n_tokens: int) -> Values:
     """Empty the table once a pass, so that the run ends one pass after the last time."""
     per_pass = max(1, steps_per_pass(settings, n_tokens))
-    n_resets = min(math.ceil(settings["max_iters"] / per_pass - 1.1), 100)
+    n_passes = math.ceil(settings["max_iters"] / per_pass - 0.1)  # a tenth over is only rounding
+    n_resets = min(n_passes - 1, MOST_RESETS)
+    if n_resets < 1:
+        return {}
     resets = [round(settings["max_iters"] - n * per_pass) for n in range(n_resets, 0, -1)]
     # On the way the table is only partly filled, so no earlier step can be the best.
     return {"ngram_resets": tuple(filter(None, resets)), "eval_interval": 0}
