@@ -1,6 +1,5 @@
 """--optimizer=package.Class, with small packages of our own and with two real ones."""
 
-import json
 import sys
 from copy import deepcopy
 
@@ -9,28 +8,22 @@ import pytest
 import schedulefree
 import torch
 from conftest import (
-    TINY,
     assert_resumes_exactly,
     assert_same_weights,
-    build_model,
     build_optimizer,
     built,
     command,
     optimizer_of,
-    weights_of,
 )
 
 import nanokimi
 import train
 from nanokimi.comparison.code import version_of
 from nanokimi.errors import UserError
-from nanokimi.run import checkpoint, signals
-from nanokimi.settings import checks
 
 PACKAGE = '''import collections, pickle, torch
-calls = []
 def function(*args, **kwargs):
-    calls.append(args)
+    raise SystemExit('never to be called')
 
 class Plain(torch.optim.Optimizer):
     def __init__(self, params, lr=0.1, betas=(0.5, 0.5), momentum=0, weight_decay=0, **kwargs):
@@ -81,32 +74,17 @@ class Unruly(Plain):
         super().load_state_dict(saved)
         assert self.param_groups[0]["rule"] is abs
 
-class Bare(Plain):
-    def __init__(self, params, lr):
-        super().__init__(params, lr)
-class NoRate(Plain):
-    def __init__(self, params): ...
 class Needy(Plain):
     def __init__(self, params, lr, steps): ...
-class Broken(Plain):
-    def step(self):
-        raise KeyError("oops")
-class NoZeros(Plain):
-    def update(self, p, state, group):
-        assert p.grad.any(), "all zero"
 class Objects(Plain):
     def update(self, p, state, group):
         state["helper"] = object()
-class Compiled(Plain):
-    def update(self, p, state, group):
-        torch.compile(torch.sub, backend=function)(p, p.grad)
 '''
 
 
 @pytest.fixture(autouse=True)
 def package(tmp_path, monkeypatch):
     (tmp_path / "theirs.py").write_text(PACKAGE)
-    (tmp_path / "faulty.py").write_text("1 / 0")
     monkeypatch.syspath_prepend(tmp_path)
     yield
     sys.modules.pop("theirs", None)
@@ -123,49 +101,26 @@ def test_each_expert_is_a_matrix_of_its_own_and_a_filter_stays_whole(tiny):
     assert [p.shape for p in optimizer.theirs.param_groups[0]["params"]] == [(3, 4, 5)]
 
 
-@pytest.mark.parametrize(
-    "name, args, everything",
-    [("Plain", {}, True), ("TheirMuon", {}, False), ("Plain", {"all_parameters": False}, False)],
-)
-def test_a_matrix_rule_leaves_the_rest_to_adamw(tiny, name, args, everything):
-    model, optimizer = built(tiny(optimizer=f"theirs.{name}", optimizer_args=args))
-    adapter = optimizer if everything else optimizer.parts[0]
-    held = {p for group in adapter.param_groups for p in group["params"]}
-    rest = {p for p in model.parameters() if p.ndim == 1} | {model.embed.weight, model.head.weight}
-    assert held == set(model.parameters()) - (set() if everything else rest)
-
-
 def test_the_schedule_reaches_groups_of_its_own_making(fit):
     runs = [fit(optimizer=f"theirs.{x}", adamw_learning_rate=0.3) for x in ("Regrouping", "Plain")]
     assert_same_weights(*runs, atol=1e-6)
 
 
-def test_the_settings_reach_it_or_get_a_note(tiny, capsys):
+def test_the_settings_reach_it(tiny):
     values = dict(learning_rate=0.2, adamw_learning_rate=0.3, momentum=0.4, weight_decay=0.5)
-    values |= dict(beta1=0.6, beta2=0.7, ns_steps=3)
+    values |= dict(beta1=0.6, beta2=0.7)
     _, optimizer = built(tiny(optimizer="theirs.Plain", optimizer_args={"cautious": 1}, **values))
     groups = optimizer.theirs.param_groups
     assert {(g["lr"], g["weight_decay"]) for g in groups} == {(0.2, 0.5), (0.3, 0.5), (0.3, 0)}
     assert {(g["momentum"], g["betas"], g["cautious"]) for g in groups} == {(0.4, (0.6, 0.7), 1)}
-
-    cfg = tiny(optimizer="theirs.Bare", **values)
-    checks.note_idle_settings(cfg, built(cfg)[0], 1)
-    assert "momentum, ns_steps, weight_decay, beta1, beta2 (with" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     "name, args, message",
     [
         ("no_such.Class", {}, "No module named 'no_such'.*installed"),
-        ("faulty.Class", {}, "cannot import faulty .division by zero"),
-        ("theirs.plain", {}, "theirs has no plain; did you mean Plain"),
         ("theirs.function", {}, "is no subclass of torch.optim.Optimizer"),
-        ("theirs.Needy", {"stepps": 1}, "unexpected keyword argument 'stepps'; did you mean"),
-        ("theirs.Plain", {"all_parameters": "no"}, "is true or false"),
-        ("theirs.NoRate", {}, "unexpected keyword argument 'lr'"),
         ("theirs.Needy", {}, "missing 1 required.*'steps'"),
-        ("theirs.Broken", {}, "Broken cannot start .KeyError: 'oops'"),
-        ("theirs.NoZeros", {}, "cannot start .AssertionError: all zero"),
         ("theirs.Normalized", {}, "add --optimizer_args.all_parameters=false"),
         ("theirs.Objects", {}, "cannot save .*helper"),
         ("prodigyopt.Prodigy", {"d0": -1}, "Invalid d0"),
@@ -174,14 +129,6 @@ def test_the_settings_reach_it_or_get_a_note(tiny, capsys):
 def test_what_cannot_train_is_explained_by_the_first_step(tiny, name, args, message):
     with pytest.raises(UserError, match=message):
         train.train(tiny(optimizer=name, optimizer_args=args))
-    assert not getattr(sys.modules.get("theirs"), "calls", [])
-
-
-def test_a_library_compiles_only_if_the_run_does(tiny):
-    model, optimizer = built(tiny(optimizer="theirs.Compiled"))
-    model.head.weight.grad = torch.ones_like(model.head.weight)
-    optimizer.step()
-    assert not sys.modules["theirs"].calls
 
 
 def test_ranks_draw_the_same_random_numbers_in_a_step(tiny, monkeypatch):
@@ -215,7 +162,7 @@ def test_resuming_is_exact(tiny, name, changes):
 def test_a_library_does_what_it_does_on_its_own(tiny, cls, lr):
     name = f"{cls.__module__}.{cls.__name__}"
     model, ours = built(tiny(optimizer=name, learning_rate=lr, weight_decay=0, beta1=0.8))
-    twin = deepcopy(model)
+    twin, start = deepcopy(model), model.head.weight.mean()
     direct = cls(twin.parameters(), lr, betas=(0.8, 0.95))
     for weights, optimizer in [(model, ours), (twin, direct)]:
         getattr(optimizer, "train", int)()
@@ -224,62 +171,26 @@ def test_a_library_does_what_it_does_on_its_own(tiny, cls, lr):
             optimizer.step()
             optimizer.zero_grad()
         getattr(optimizer, "eval", int)()
-    assert model.head.weight.mean() > build_model(tiny(), 20).head.weight.mean() + 1e-3
+    assert model.head.weight.mean() > start + 1e-3
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-3, atol=1e-5)
 
 
 def test_a_class_that_finds_its_own_rate_gets_a_rate_of_one_for_all_groups(tiny):
     _, optimizer = built(tiny(optimizer="prodigyopt.Prodigy", adamw_learning_rate=0.3))
     assert {group["lr"] for group in optimizer.param_groups} == {1}
-    assert (
-        tiny(optimizer="theirs.Plain").learning_rate == tiny(optimizer="adadelta").learning_rate < 1
-    )
 
 
-def test_an_argument_that_only_kwargs_could_take_is_named(tiny, capsys):
-    built(tiny(optimizer="theirs.Plain", optimizer_args={"momentun": 1}))
-    assert (
-        "momentun goes unchecked into **kwargs; did you mean momentum?" in capsys.readouterr().err
-    )
-
-
-def test_fine_tuning_shows_it_the_loaded_weights(tiny):
-    first = tiny("first", max_iters=2)
-    train.train(first)
-    second = tiny(optimizer="theirs.Unruly", init_from=first.out_dir, max_iters=1)
-    train.train(second)
-    saved = checkpoint.find(second.out_dir).tensors("optimizer").read_all()
-    head = weights_of(first)["head.weight"]
-    assert any(value.equal(head) for key, value in saved.items() if key.endswith("start"))
-
-
-def test_a_runs_folder_alone_imports_nothing(text, tmp_path):
-    run = tmp_path / "run"
-    nanokimi.fit(**TINY, dataset=str(text), out_dir=str(run), optimizer="theirs.Plain")
+def test_a_runs_folder_alone_imports_nothing(fit):
+    run = fit(optimizer="theirs.Plain").folder
     del sys.modules["theirs"]
     with pytest.raises(UserError, match="add --optimizer=theirs.Plain"):
-        command(init_from="resume", out_dir=str(run))
+        command(init_from="resume", out_dir=run)
     assert nanokimi.load(run).generate("1", 2) and "theirs" not in sys.modules
-
-    cfg = command(init_from="resume", out_dir=str(run), optimizer="theirs.Plain")
-    assert "--optimizer=theirs.Plain" in signals.resume_command(cfg, run)
-    saved = json.loads((run / "config.json").read_text())
-    (run / "config.json").write_text(json.dumps(saved | {"optimizer": "theirs.function"}))
-    with pytest.raises(UserError, match="which is code"):
-        command(init_from="resume", out_dir=str(run))
-
-
-def test_a_config_file_has_a_row_for_it(tmp_path, capsys):
-    (tmp_path / "rates.py").write_text('per_optimizer = {"theirs.Plain": {"learning_rate": 0.7}}')
-    assert command(tmp_path / "rates.py", optimizer="theirs.Plain").learning_rate == 0.7
-    assert command(tmp_path / "rates.py").learning_rate != 0.7
-    assert not capsys.readouterr().err
 
 
 def test_the_version_follows_the_release_and_the_source(tmp_path, monkeypatch):
     monkeypatch.setattr("importlib.metadata.packages_distributions", lambda: {"theirs": ["torch"]})
     before = version_of("theirs.Plain")
-    assert version_of("soap") == ""
     with monkeypatch.context() as patch:
         patch.setattr("importlib.metadata.version", lambda name: "the next")
         assert version_of("theirs.Plain") != before

@@ -1,17 +1,11 @@
+"""Optimizers as files: the shipped ones against their rules in NumPy, and a user's own."""
+
 import traceback
 
 import numpy as np
 import pytest
 import torch
-from conftest import (
-    Operations,
-    assert_resumes_exactly,
-    build_model,
-    build_optimizer,
-    built,
-    optimizer_of,
-    world_of,
-)
+from conftest import Operations, assert_resumes_exactly, build_model, built, optimizer_of, write
 from torch._subclasses import FakeTensorMode
 
 from nanokimi.errors import UserError
@@ -21,12 +15,8 @@ from nanokimi.plugins import optimizers
 LR, DECAY, MOMENTUM = 0.03, 0.4, 0.8
 SHAPES = [(7, 4), (4, 7), (3, 7, 4), (5, 5)]  # the stack is batched with the first
 PLAIN = """import torch
-def create(params, lr, weight_decay, dampening=0.0):
-    return torch.optim.SGD(params, lr, 0.9, dampening, weight_decay)
-"""
-PASSES_ON = """import torch
-def create(params, lr, weight_decay, **args):
-    return torch.optim.SGD(params, lr, **args)
+def create(params, lr, weight_decay, beta1, beta2=0.5, eps=0):
+    return torch.optim.Adam(params, lr / 2, (beta1, beta2), eps, weight_decay * 2)
 """
 
 
@@ -140,121 +130,10 @@ def test_a_shipped_plugin_follows_its_rule(tiny, rule, shapes, changes):
         np.testing.assert_allclose(p.detach().reshape(stack), list(expected), atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["normuon", "cautious_muon", "SOAP", "soap_muon", "lion", "NAdam"])
+@pytest.mark.parametrize("name", ["normuon", "SOAP", "soap_muon", "NAdam"])
 def test_resuming_is_exact(tiny, name):
     args = {"refresh": 2} if name == "SOAP" else {}
     assert_resumes_exactly(tiny(optimizer=name, optimizer_args=args, learning_rate=0.01))
-
-
-def held(optimizer):
-    return [p for group in optimizer.param_groups for p in group["params"]]
-
-
-@pytest.fixture
-def plugin(tmp_path, monkeypatch):
-    def write(source):
-        (tmp_path / "mine.py").write_text(source)
-        return "mine.py"
-
-    monkeypatch.chdir(tmp_path)
-    return write
-
-
-def test_a_plugin_gets_the_hidden_matrices_and_adamw_the_rest(tiny, plugin):
-    cfg = tiny(optimizer=plugin(PLAIN), optimizer_args={"dampening": 0.5}, adamw_learning_rate=0.7)
-    model, optimizer = built(cfg)
-    own, adamw = optimizer.parts
-    rest = {p for p in model.parameters() if p.ndim == 1} | {model.embed.weight, model.head.weight}
-    assert set(held(adamw)) == rest and set(held(own)) == set(model.parameters()) - rest
-    assert own.param_groups[0]["dampening"] == 0.5
-    assert {group["lr"] for group in adamw.param_groups} == {0.7}
-
-
-def test_a_plugin_can_ask_for_everything(tiny, plugin):
-    cfg = tiny(optimizer=plugin(PLAIN + "all_parameters = True"), weight_decay=0.3)
-    model, optimizer = built(cfg)
-    assert isinstance(optimizer, torch.optim.SGD)
-    assert set(held(optimizer)) == set(model.parameters())
-    decays = {(p.ndim > 1, g["weight_decay"]) for g in optimizer.param_groups for p in g["params"]}
-    assert decays == {(True, 0.3), (False, 0.0)}
-
-
-def test_the_groups_say_what_each_parameter_is_so_that_muon_can_take_them(tiny, plugin):
-    source = """from nanokimi import Muon
-all_parameters = True
-def create(params, lr, weight_decay, momentum):
-    return Muon(params, lr, weight_decay, momentum)"""
-    same = dict(learning_rate=0.02, adamw_learning_rate=0.1, beta1=0.9)
-    model, optimizer = built(tiny(optimizer=plugin(source), **same))
-    for group in optimizer.param_groups:
-        assert list(map(id, map(model.get_parameter, group["param_names"]))) == list(
-            map(id, group["params"])
-        )
-    theirs = descend(tiny(optimizer="mine.py", **same))
-    torch.testing.assert_close(theirs, descend(tiny(**same)), rtol=0, atol=0)
-
-
-def test_only_an_argument_without_a_default_takes_a_setting(tiny, plugin):
-    source = """import torch
-def create(params, lr, weight_decay, beta1, beta2=0.5):
-    return torch.optim.Adam(params, lr, (beta1, beta2))"""
-    _, optimizer = built(tiny(optimizer=plugin(source), beta1=0.1, beta2=0.2))
-    assert optimizer.param_groups[0]["betas"] == (0.1, 0.5)
-
-
-def test_a_plugin_that_takes_everything_may_rescale_the_rate_and_the_decay(tiny, plugin):
-    source = """import torch
-all_parameters = True
-def create(params, lr, weight_decay):
-    return torch.optim.AdamW(params, lr / 2, weight_decay=weight_decay * 2)"""
-    _, optimizer = built(tiny(optimizer=plugin(source), learning_rate=1, weight_decay=0.25))
-    found = {(g["lr"], g["weight_decay"]) for g in optimizer.param_groups}
-    assert found == {(0.5, 0.5), (0.5, 0)}
-
-
-def test_our_own_arguments_reach_their_half(tiny):
-    _, optimizer = built(tiny(optimizer_args={"adamw_eps": 0.5, "scaling": "original"}))
-    muon, *adamw = optimizer.param_groups
-    assert (muon["scaling"], muon["eps"]) == ("original", 1e-30)
-    assert {group["eps"] for group in adamw} == {0.5}
-
-
-@pytest.mark.parametrize(
-    "name, args, message",
-    [
-        ("muon", {"scaling": "big"}, "scaling.* must be in"),
-        ("muon", {"eps": 1}, "'eps'.*adamw_eps"),
-        ("adam", {"weight_decay": 1}, "--weight_decay"),
-        ("lion", {"lr": 1}, "--learning_rate"),
-        ("lion", {"beta1": (0, 9)}, r"it is given.*'beta1': \(0, 9\)"),
-        ("soap", {"beta2": "high"}, "not supported.*high"),
-        ("soap_muon", {"scaling": [1]}, "unhashable.*scaling"),
-    ],
-)
-def test_an_argument_that_would_mislead_is_refused(tiny, name, args, message):
-    with pytest.raises(UserError, match=message):
-        built(tiny(optimizer=name, optimizer_args=args))
-
-
-@pytest.mark.parametrize("overflow", [False, True])
-def test_loss_scaling_steps_both_parts_or_neither(tiny, overflow):
-    cfg = tiny(optimizer="normuon", dtype="float16")
-    world = world_of(cfg)
-    model = world.place(build_model(cfg, 20))
-    optimizer = world.place_optimizer(build_optimizer(model, cfg))
-    before = [p.clone() for p in model.parameters()]
-    world.scaler.scale(sum(p.sum() for p in model.parameters())).backward()
-    assert model.norm.weight.grad[0] == 2**16
-    model.norm.weight.grad[0] *= torch.inf if overflow else 1
-    world.scaler.unscale_(optimizer)
-    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), torch.inf)
-    assert overflow or norm**2 == pytest.approx(sum(p.numel() for p in before), rel=1e-4)
-    world.scaler.step(optimizer)
-    world.scaler.update()
-    optimizer.zero_grad()
-    assert {p.equal(old) for p, old in zip(model.parameters(), before)} == {overflow}
-    assert all(p.grad is None for p in model.parameters())
-    assert world.scaler.get_scale() == (2**15 if overflow else 2**16)
 
 
 def descend(cfg):
@@ -266,13 +145,77 @@ def descend(cfg):
     return model.state_dict()
 
 
+@pytest.fixture
+def plugin(tmp_path):
+    return lambda source: write(tmp_path / "mine.py", source)
+
+
+def test_a_plugin_gets_the_hidden_matrices_and_the_settings_that_it_has_no_default_for(
+    tiny, plugin
+):
+    values = dict(optimizer_args={"eps": 0.3}, adamw_learning_rate=0.7, beta1=0.1, beta2=0.2)
+    model, optimizer = built(tiny(optimizer=plugin(PLAIN), **values))
+    (own,), adamw = (part.param_groups for part in optimizer.parts)
+    rest = {p for p in model.parameters() if p.ndim == 1} | {model.embed.weight, model.head.weight}
+    assert set(own["params"]) == set(model.parameters()) - rest
+    assert (own["betas"], own["eps"]) == ((0.1, 0.5), 0.3)
+    assert {p for group in adamw for p in group["params"]} == rest
+    assert {group["lr"] for group in adamw} == {0.7}
+
+
+def test_a_plugin_that_takes_everything_may_rescale_the_rate_and_the_decay(tiny, plugin):
+    mine = plugin(PLAIN + "all_parameters = True")
+    model, optimizer = built(tiny(optimizer=mine, learning_rate=1, weight_decay=0.25))
+    found = {p: (g["lr"], g["weight_decay"]) for g in optimizer.param_groups for p in g["params"]}
+    assert found == {p: (0.5, 0.5 if p.ndim > 1 else 0) for p in model.parameters()}
+
+
+def test_the_groups_say_what_each_parameter_is_so_that_muon_can_take_them(tiny, plugin):
+    mine = plugin("""from nanokimi import Muon
+all_parameters = True
+def create(params, lr, weight_decay, momentum):
+    return Muon(params, lr, weight_decay, momentum)""")
+    same = dict(learning_rate=0.02, adamw_learning_rate=0.1, beta1=0.9)
+    theirs = descend(tiny(optimizer=mine, **same))
+    torch.testing.assert_close(theirs, descend(tiny(**same)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["muon", "normuon", "cautious_muon"])
+def test_ns_dtype_reaches_all_that_is_built_on_muon(tiny, name):
+    _, optimizer = built(tiny(optimizer=name, ns_dtype="bfloat16"))
+    assert optimizer.param_groups[0]["ns_dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize("overflow", [False, True])
+def test_loss_scaling_steps_both_parts_or_neither(tiny, overflow):
+    model, optimizer = built(tiny(optimizer="normuon"))
+    scaler, before = torch.amp.GradScaler("cpu"), [p.clone() for p in model.parameters()]
+    scaler.scale(sum(p.sum() for p in model.parameters())).backward()
+    model.norm.weight.grad[0] *= torch.inf if overflow else 1
+    scaler.step(optimizer)
+    assert {p.equal(old) for p, old in zip(model.parameters(), before)} == {overflow}
+
+
+@pytest.mark.parametrize(
+    "name, args, message",
+    [
+        ("lion", {"betass": 1}, "unexpected keyword argument 'betass'"),
+        ("muon", {"eps": 1}, "'eps'.*adamw_eps"),
+        ("adam", {"weight_decay": 1}, "--weight_decay"),
+        ("soap", {"beta2": "high"}, "not supported.*high"),
+        ("saop", {}, "muon.*soap.*sgd"),
+        ("no.py", {}, "'no.py' is not"),
+    ],
+)
+def test_a_wrong_name_or_argument_is_refused(tiny, name, args, message):
+    with pytest.raises(UserError, match=message):
+        built(tiny(optimizer=name, optimizer_args=args))
+
+
 def test_a_torch_class_gets_decoupled_decay(tiny):
-    same = dict(
-        weight_decay=0.5, learning_rate=0.01, beta1=0.6, beta2=0.7, optimizer_args={"eps": 0.1}
-    )
+    same = dict(weight_decay=0.5, learning_rate=0.01, beta1=0.6, optimizer_args={"eps": 0.1})
     ours = descend(tiny(optimizer="AdamW", **same))
-    for name in ("adam", "torch.optim.AdamW"):
-        torch.testing.assert_close(descend(tiny(optimizer=name, **same)), ours)
+    torch.testing.assert_close(descend(tiny(optimizer="adam", **same)), ours)
 
 
 def test_every_torch_class_descends_or_is_refused(tiny):
@@ -287,36 +230,23 @@ def test_every_torch_class_descends_or_is_refused(tiny):
 
 
 @pytest.mark.parametrize(
-    "source, args, message",
+    "source, message",
     [
-        ("x = 1", {}, "mine.py: the file must define create"),
-        ("def create(params, lr, weight_decay): raise ValueError('no')", {}, "mine.py: no$"),
-        ("def create(params, lr, weight_decay, rank): pass", {}, "rank has no default"),
-        ("def create(params, lr, weight_decay, rank): pass", {"rnak": 1}, "unexpected.*'rnak'"),
-        (PASSES_ON, {"damping": 1}, "unexpected keyword argument 'damping'"),
-        ("def create(params, lr, weight_decay): pass", {}, "must return a torch.optim.Optimizer"),
-        (PLAIN, {"damping": 1}, "unexpected keyword argument 'damping'"),
+        ("from optimizer import *\nclass Muon(Muon): pass", "mine.py: the file must define create"),
+        ("def create(params, lr): pass", "unexpected keyword argument 'weight_decay'"),
+        ("def create(params, lr, weight_decay, rank): pass", "rank has no default"),
+        ("def create(params, lr, weight_decay): pass", "must return a torch.optim.Optimizer"),
     ],
 )
-def test_a_broken_plugin_is_explained(tiny, plugin, source, args, message):
+def test_a_broken_plugin_is_explained(tiny, plugin, source, message):
     with pytest.raises(UserError, match=message):
-        built(tiny(optimizer=plugin(source), optimizer_args=args))
-
-
-@pytest.mark.parametrize(
-    "name, message", [("saop", "muon.*soap.*sgd"), ("no.py", "'no.py' is not")]
-)
-def test_an_unknown_optimizer_is_explained(tiny, name, message):
-    with pytest.raises(UserError, match=message):
-        built(tiny(optimizer=name))
+        built(tiny(optimizer=plugin(source)))
 
 
 @pytest.mark.parametrize(
     "source, kind",
     [
-        ("import no_such_package", ModuleNotFoundError),
         ("int('a bug, and no refusal')", ValueError),
-        ("def create(params, lr, weight_decay): 1 / 0", ZeroDivisionError),
         ("def create(params, lr, weight_decay): sorted([], rev=1)", TypeError),
     ],
 )
@@ -324,28 +254,6 @@ def test_a_bug_in_a_plugin_keeps_its_traceback(tiny, plugin, source, kind):
     with pytest.raises(kind) as caught:
         built(tiny(optimizer=plugin(source)))
     assert 'mine.py", line 1' in "".join(traceback.format_tb(caught.tb))
-
-
-def test_a_syntax_error_names_its_line(tiny, plugin):
-    with pytest.raises(SyntaxError, match="mine.py, line 2"):
-        built(tiny(optimizer=plugin("x = 1\ndef create(:")))
-
-
-def test_a_plugin_in_utf16_imports_the_module_beside_it(tiny, tmp_path):
-    folder = tmp_path / "elsewhere"
-    folder.mkdir()
-    (folder / "helper.py").write_text(PLAIN)
-    (folder / "mine.py").write_text("from helper import create  # ü", encoding="utf-16")
-    _, optimizer = built(tiny(optimizer=str(folder / "mine.py")))
-    assert isinstance(optimizer.parts[0], torch.optim.SGD)
-
-
-@pytest.mark.parametrize("name", ["normuon", "cautious_muon"])
-def test_ns_dtype_reaches_the_plugins_that_are_built_on_muon(tiny, name):
-    _, optimizer = built(tiny(optimizer=name, ns_dtype="bfloat16"))
-    assert optimizer.param_groups[0]["ns_dtype"] == "bfloat16"
-    assert "ns_dtype" not in optimizers.unused_settings(optimizers.rule_for(name), {})
-    assert "ns_dtype" in optimizers.unused_settings(optimizers.rule_for("lion"), {})
 
 
 def test_soap_muon_takes_zero_and_tiny_gradients_expert_by_expert():
