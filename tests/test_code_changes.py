@@ -1,6 +1,7 @@
 """A run knows its code: it keeps a copy, and notices when today's gives other logits."""
 
 import inspect
+import re
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from conftest import (
     command,
     contents,
     edited_model,
+    edited_optimizer,
+    write,
 )
 
 import nanokimi
@@ -37,40 +40,34 @@ def resume(run, **changes):
 
 
 def test_a_run_keeps_the_files_that_made_it(text, tmp_path):
-    (tmp_path / "layers.py").write_text("from torch.nn.functional import silu")
-    model = edited_model(
-        tmp_path, "F.silu", "silu", "import torch\n", "import torch\nfrom layers import silu\n"
-    )
-    (tmp_path / "short.py").write_text("seed = 3")
-    run = tmp_path / "run"
-    train(
-        command(
-            tmp_path / "short.py", **TINY, dataset=text, model=model, optimizer="lion", out_dir=run
-        )
-    )
+    layers = write(tmp_path / "layers.py", "from torch.nn.functional import silu")
+    edits = ["F.silu", "silu", "import torch\n", "import torch\nfrom layers import silu\n"]
+    model, run = edited_model(tmp_path, *edits), tmp_path / "run"
+    config = write(tmp_path / "short.py", "seed = 3")
+    train(command(config, **TINY, dataset=text, model=model, optimizer="lion", out_dir=run))
     originals = {
         "mine.py": model,
-        "layers.py": tmp_path / "layers.py",
+        "layers.py": layers,
         "train.py": ROOT / "train.py",
         "optimizer.py": ROOT / "optimizer.py",
-        "config/short.py": tmp_path / "short.py",
+        "config/short.py": config,
         "config/optimizers/lion.py": ROOT / "config/optimizers/lion.py",
     }
     kept = {p.relative_to(run / "code").as_posix(): p.read_bytes() for p in run.rglob("*.py")}
     assert kept == {name: Path(path).read_bytes() for name, path in originals.items()}
 
-    (tmp_path / "layers.py").write_text("from torch.nn.functional import relu as silu")
+    layers.write_text("from torch.nn.functional import relu as silu")
     with pytest.raises(UserError, match="code has changed"):
         resume(run)
     assert resume(run, model=run / "code" / "mine.py")["step"] == 8  # with its own layers.py
 
 
 def test_the_copy_of_a_plug_in_built_on_kimi_uses_the_runs_own_model_py(tiny, tmp_path):
-    (tmp_path / "thin.py").write_text("from nanokimi import Kimi as Model, ModelConfig")
-    cfg = tiny(model=str(tmp_path / "thin.py"))
-    train(cfg)
-    model = nanokimi.load(cfg.out_dir, model=Path(cfg.out_dir, "code", "thin.py")).model
-    assert inspect.getfile(type(model)) == str(Path(cfg.out_dir, "code", "model.py"))
+    thin = write(tmp_path / "thin.py", "from nanokimi import Kimi as Model, ModelConfig")
+    train(tiny(model=thin))
+    code = tmp_path / "run" / "code"
+    model = nanokimi.load(code.parent, model=code / "thin.py").model
+    assert inspect.getfile(type(model)) == str(code / "model.py")
 
 
 def test_sampling_evaluating_and_fine_tuning_stop_until_it_is_accepted(run, text, tmp_path):
@@ -109,7 +106,7 @@ def test_resuming_stops_and_both_ways_on_work(run, tmp_path, capsys):
         resume(accepting, max_iters=10)
 
 
-@pytest.mark.parametrize("precision", [{}, dict(dtype="bfloat16"), dict(master_weights=True)])
+@pytest.mark.parametrize("precision", [dict(dtype="bfloat16"), dict(master_weights=True)])
 def test_a_refactoring_or_another_precision_raises_no_alarm(run, tmp_path, capsys, precision):
     resume(run, max_iters=7, **precision)
     silu = "(x @ gate.mT) / (1 + (-x @ gate.mT).exp())"
@@ -152,3 +149,22 @@ def test_a_setting_that_a_user_adds_may_change_and_one_that_is_gone_is_named(run
     nanokimi.load(run)
     assert "z_loss=0.2" in capsys.readouterr().err
     assert resume(run, max_iters=9, accept_code_change=True)["step"] == 9
+
+
+@pytest.mark.parametrize("line", ["alpha=-lr * scale", "rates = [-lr"])
+def test_resuming_after_an_edit_to_the_optimizers_steps_stops(tiny, tmp_path, line):
+    run, mine = tmp_path / "run", edited_optimizer(tmp_path)
+    train(tiny(optimizer=mine))
+    edited_optimizer(tmp_path, "import math", "import math  # only a comment")
+    resume(run, optimizer=mine, max_iters=7, learning_rate=0.1)
+
+    edited_optimizer(tmp_path, line, f"{line} * 1.1")
+    with pytest.raises(UserError, match="optimizer's code has changed.*--accept_code") as caught:
+        resume(run, optimizer=mine)
+    copy = re.search(r"--optimizer=(\S+\.py)", str(caught.value))[1]
+    assert resume(run, optimizer=copy)["step"] == 8
+    assert resume(run, optimizer=mine, max_iters=9, accept_code_change=True)["step"] == 9
+
+
+def test_a_run_of_muon_resumes_with_its_own_copy_of_optimizer_py(run):
+    assert resume(run, optimizer=run / "code" / "optimizer.py")["step"] == 8

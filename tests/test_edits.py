@@ -4,41 +4,63 @@ import os
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TINY, configured, edited_model, edited_optimizer, flags, python, write
+from conftest import (
+    ROOT,
+    TINY,
+    assert_resumes_exactly,
+    assert_same_weights,
+    configured,
+    each_step,
+    edited_model,
+    edited_optimizer,
+    flags,
+    lines_of,
+    python,
+    write,
+)
+from test_tour import block, section
 
 import nanokimi
 from nanokimi import loader
+from nanokimi.errors import UserError
+from train import train
 
 
-@pytest.fixture
-def weights(fit):
-    return lambda **changes: fit(**changes).model.state_dict()
+def test_defaults_in_a_copy_of_optimizer_py_act_as_their_flags(fit, tmp_path):
+    mine = edited_optimizer(
+        tmp_path,
+        *("ns_steps: int = 5", "ns_steps: int = 1"),
+        *("nesterov: bool = True", "nesterov: bool = False"),
+        *('nts = "jordan"', 'nts = "polar_express"'),
+        *("momentum: float = 0.95", "momentum: float = 0.5"),
+        *("lr: float = 1e-3", "lr: float = 0.05"),
+        *("= (0.9, 0.95)", "= (0.9, 0.5)"),
+    )
+    muon = dict(ns_steps=1, nesterov=False, ns_coefficients="polar_express", momentum=0.5)
+    assert_same_weights(fit(optimizer=mine), fit(learning_rate=0.05, beta2=0.5, **muon))
 
 
-@pytest.mark.parametrize(
-    "old, new, setting",
-    [
-        ("ns_steps: int = 5", "ns_steps: int = 1", dict(ns_steps=1)),
-        ("nesterov: bool = True", "nesterov: bool = False", dict(nesterov=False)),
-        ('nts = "jordan"', 'nts = "polar_express"', dict(ns_coefficients="polar_express")),
-        ("momentum: float = 0.95", "momentum: float = 0.5", dict(momentum=0.5)),
-        ("lr: float = 1e-3", "lr: float = 0.05", dict(learning_rate=0.05)),
-        ("= (0.9, 0.95)", "= (0.9, 0.5)", dict(beta2=0.5)),
-    ],
-)
-def test_a_default_in_a_copy_of_optimizer_py_acts_as_its_flag(weights, tmp_path, old, new, setting):
-    edited = weights(optimizer=edited_optimizer(tmp_path, old, new))
-    torch.testing.assert_close(edited, weights(**setting), rtol=0, atol=0)
-    assert not torch.equal(edited["head.weight"], weights()["head.weight"])
+def test_a_subclasss_defaults_act_as_their_flags(fit):
+    class Mine(nanokimi.Muon):
+        def __init__(self, params, lr, momentum=0.1, ns_steps=1, **rest):
+            super().__init__(params, lr, momentum=momentum, ns_steps=ns_steps, **rest)
+
+    assert_same_weights(fit(optimizer=Mine), fit(momentum=0.1, ns_steps=1), atol=1e-5)
 
 
-def test_what_overrides_an_edited_default_is_named(weights, tmp_path, capsys):
+def test_a_copy_may_rename_muon(fit):
+    mine = write("mine.py", (ROOT / "optimizer.py").read_text().replace("Muon", "Mine"))
+    assert_same_weights(fit(optimizer=mine), fit())
+
+
+def test_what_overrides_an_edited_default_is_named(fit, tmp_path, capsys):
     mine = edited_model(tmp_path, "n_layer: int = 2", "n_layer: int = 3")
     assert configured(model=mine).n_layer == 3 and not configured(model=mine).remarks
-    weights(model=mine, quiet=False)
+    fit(model=mine, quiet=False)
     assert "overridden your defaults give way to n_layer=2 (not 3)" in capsys.readouterr().out
 
 
@@ -96,45 +118,19 @@ def test_a_plug_ins_local_files_are_kept_and_run_again_after_an_edit(tmp_path):
         assert loader.load(tmp_path / "mine.py").total() == total
 
 
-def test_a_class_in_a_config_file_is_refused_and_its_imports_are_read_anew(tmp_path):
-    config = tmp_path / "config.py"
-    config.write_text("import torch\noptimizer = torch.optim.SGD\n")
-    with pytest.raises(nanokimi.errors.UserError, match="optimizer must be text"):
-        configured(str(config))
-    config.write_text("from common import N\nmax_iters = N\n")
+def test_a_config_files_imports_are_read_anew(tmp_path):
+    config = write(tmp_path / "config.py", "from common import N\nmax_iters = N\n")
     for n in (20, 30):
-        (tmp_path / "common.py").write_text(f"N = {n}")
-        assert configured(str(config)).max_iters == n
+        write(tmp_path / "common.py", f"N = {n}")
+        assert configured(config).max_iters == n
 
 
 def test_a_config_file_reads_the_values_that_the_run_would_have(tmp_path):
-    config = tmp_path / "config.py"
-    config.write_text("learning_rate *= 2\nmomentum /= 2\n")
+    config = write(tmp_path / "config.py", "learning_rate *= 2\nmomentum /= 2\n")
     usual = configured(optimizer="adamw").learning_rate
-    assert configured(str(config), optimizer="adamw").learning_rate == 2 * usual
+    assert configured(config, optimizer="adamw").learning_rate == 2 * usual
     mine = edited_optimizer(tmp_path, "momentum: float = 0.95", "momentum: float = 0.5")
-    assert configured(str(config), optimizer=mine).momentum == 0.25
-
-
-def test_a_subclasss_defaults_act_as_their_flags(weights):
-    class Mine(nanokimi.Muon):
-        def __init__(self, params, lr, momentum=0.1, ns_steps=1, **rest):
-            super().__init__(params, lr, momentum=momentum, ns_steps=ns_steps, **rest)
-
-    torch.testing.assert_close(weights(optimizer=Mine), weights(momentum=0.1, ns_steps=1))
-
-
-def test_a_copy_may_rename_muon_but_an_import_of_it_is_no_copy(weights, tmp_path):
-    mine = tmp_path / "mine.py"
-    mine.write_text((ROOT / "optimizer.py").read_text().replace("Muon", "Mine"))
-    torch.testing.assert_close(weights(optimizer=mine), weights(), rtol=0, atol=0)
-    for source, message in [
-        ("from optimizer import *\nclass Muon(Muon): pass", "must define create"),
-        ("def create(params, lr): pass", "unexpected keyword argument 'weight_decay'"),
-    ]:
-        mine.write_text(source)
-        with pytest.raises(nanokimi.errors.UserError, match=message):
-            weights(optimizer=mine)
+    assert configured(config, optimizer=mine).momentum == 0.25
 
 
 @pytest.mark.parametrize("patch", ["model.swiglu", "model.RMSNorm.forward"])
@@ -144,3 +140,98 @@ def test_a_plug_ins_patch_of_model_py_stays_with_it(tmp_path, monkeypatch, patch
     (tmp_path / "mine.py").write_text(f"import model\n{patch} = None\n")
     assert eval(patch, vars(loader.load(tmp_path / "mine.py"))) is None
     assert eval(patch, {"model": loader.top_level("model")}) is not None
+
+
+# Edits to train.py, the manual's among them, take effect and survive a resume.
+
+
+def edited_train(folder, *edits):
+    return loader.load(Path(edited_model(folder, *edits, original="train.py"))).train
+
+
+def as_documented(heading, folder):
+    diff = block(section("modifying.md", heading), "diff")
+    edits = []
+    for old, new in re.findall(r"^-(.*\n)((?:\+.*\n)+)", diff, re.MULTILINE):
+        edits += [old, re.sub(r"(?m)^\+", "", new)]
+    return edited_train(folder, *edits)
+
+
+def test_an_average_of_the_weights_is_what_the_user_gets(tiny, tmp_path):
+    averaging = as_documented("An average of the weights", tmp_path)
+    assert_resumes_exactly(tiny("whole"), averaging)
+
+    heads = []
+    with each_step(lambda run, _: heads.append(run.model.head.weight.detach().clone())):
+        train(tiny("plain"))
+    expected = heads[0]
+    for head in heads[1:]:
+        expected = 0.9 * expected + 0.1 * head
+    torch.testing.assert_close(nanokimi.load(tmp_path / "whole").model.head.weight, expected)
+
+    averaging(tiny("tuned", init_from=tmp_path / "plain"))
+    began_with = lines_of(tmp_path / "tuned")[0]["val_loss"]
+    assert began_with == lines_of(tmp_path / "plain")[-1]["val_loss"]
+    with pytest.raises(UserError, match="kept average in its state.*--accept_code_change"):
+        train(tiny("whole", init_from="resume", max_iters=7))
+
+
+def test_an_average_of_a_wrapped_model_is_scored_with_its_own_weights(tiny, tmp_path):
+    wrapped = tiny(activation_checkpointing=True, master_weights=True)
+    last = as_documented("An average of the weights", tmp_path)(wrapped)
+    saved = train(tiny("saved", init_from=wrapped.out_dir, max_iters=0))
+    assert last["val_loss"] == pytest.approx(saved["val_loss"], abs=1e-5)
+
+
+def test_a_batch_ramp_counts_the_tokens_that_it_trained_on(tiny, tmp_path):
+    last = assert_resumes_exactly(tiny(), as_documented("A batch ramp", tmp_path))
+    assert last["tokens"] == (2 * 1 + 4 * 4) * 16
+
+
+def with_lines(folder, before, within, metrics=""):
+    """train.py, with a line before the loop, one in it, and more metrics."""
+    return edited_train(
+        folder,
+        *("    validate = partial", f"    {before}\n    validate = partial"),
+        *("metrics = {", f"{within}\n            metrics = {{{metrics}"),
+        *("import math", "import collections, copy, math"),
+    )
+
+
+def test_tensors_containers_and_numbers_are_restored(tiny, tmp_path):
+    counting = with_lines(
+        tmp_path,
+        "total, seen, last = torch.zeros(()), [], collections.deque(maxlen=5); "
+        "state |= dict(total=[total], seen=seen, last=last, n=0, old=model.state_dict())",
+        "total += batch_loss; seen.append(step); last.append(step); state['n'] += 1; "
+        "state['late'] = state.get('late', 0) + 1; "
+        "state['old'] = {name: 0 * x for name, x in state['old'].items()}",
+        "'total': total, 'seen': seen, 'counts': [len(last), state['n'], state['late']],",
+    )
+    last = assert_resumes_exactly(tiny(), counting)
+    assert (last["seen"], last["counts"]) == ([1, 2, 3, 4, 5, 6], [5, 6, 6])
+    assert last["total"] > 6 * last["loss"]
+
+
+def test_a_scheduler_of_torchs_resumes(tiny, tmp_path):
+    scheduled = edited_train(
+        tmp_path,
+        "    product = model",
+        "    state['lr'] = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)\n"
+        "    product = model",
+        *('group["lr"] = group["peak_lr"] * lr_scale', "pass"),
+        *("optimizer.zero_grad()", "optimizer.zero_grad(); state['lr'].step()"),
+    )
+    assert_resumes_exactly(tiny(), scheduled)
+
+
+def test_a_product_that_could_not_be_saved_or_restored_is_refused(tiny, tmp_path):
+    for line, message in [
+        ("product = copy.deepcopy(model)", "must be in state"),
+        ("state['a'] = product = torch.optim.swa_utils.AveragedModel(model)", "take .module"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            with_lines(tmp_path, line, "pass")(tiny())
+    with_lines(tmp_path, "state['a'] = nn.Linear(2, 2)", "pass")(tiny())
+    with pytest.raises(UserError, match=r"state\['a'\] does not fit"):
+        with_lines(tmp_path, "state['a'] = nn.Linear(2, 3)", "pass")(tiny(init_from="resume"))

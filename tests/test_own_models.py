@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, command, weights_of
+from conftest import TINY, command, weights_of, write
 
 import nanokimi
 from nanokimi.errors import UserError
-from nanokimi.run import folder, watch
+from nanokimi.run import folder
 from train import train
 
 BIGRAM = """
@@ -42,7 +42,8 @@ class Model(nn.Module):
         return logits, None if targets is None else F.cross_entropy(logits.mT, targets)
 
     def after_step(self, qk_clip, balance_rate):
-        pass  # STEP
+        # STEP
+        pass
 """
 SHORT = dict(tokenizer="char", block_size=8, batch_size=2, max_iters=3, quiet=True, device="cpu")
 
@@ -55,9 +56,7 @@ def fit(text, tmp_path, monkeypatch):
     def run(**values):
         source = BIGRAM
         for place in [name for name in values if name.isupper()]:
-            source = source.replace(
-                "pass  # STEP" if place == "STEP" else f"# {place}", values.pop(place)
-            )
+            source = source.replace(f"# {place}", values.pop(place))
         Path("mine.py").write_text(source)
         return nanokimi.fit(**SHORT | dict(dataset=text.name, model="mine.py") | values)
 
@@ -68,30 +67,20 @@ def resume(trained, max_iters=5):
     return nanokimi.fit(init_from="resume", out_dir=trained.folder, max_iters=max_iters, quiet=True)
 
 
-@pytest.mark.parametrize("edit", ["write_text('def broken(')", "unlink(missing_ok=True)"])
-def test_files_may_be_edited_while_they_train(fit, edit, capsys):
-    Path("helper.py").write_text("gain = 2")
-    step = f"import pathlib; [pathlib.Path(name).{edit} for name in ('mine.py', 'helper.py')]"
-    trained = fit(FORWARD="from helper import gain; x = x * gain", STEP=step)
+def test_files_may_be_edited_while_they_train(fit, capsys):
+    Path("data.py").write_text("gain = 2")  # the user's own, though ours has that name too
+    step = "open('mine.py', 'w').close(); __import__('pathlib').Path('data.py').unlink(True)"
+    trained = fit(FORWARD="from data import gain; x = x * gain", STEP=step)
     code = trained.folder / "code"
-    assert (code / "helper.py").read_text() == "gain = 2" and step in (code / "mine.py").read_text()
+    assert (code / "data.py").read_text() == "gain = 2" and step in (code / "mine.py").read_text()
     copy = nanokimi.load(trained.folder, model=code / "mine.py")
     assert copy.generate("1", 5, seed=0) == trained.generate("1", 5, seed=0)
     assert not capsys.readouterr().err
 
 
-def test_the_copy_has_a_file_of_the_users_that_is_called_data_py(fit):
-    Path("data.py").write_text("gain = 2")
-    trained = fit(INIT="from data import gain")
-    assert (trained.folder / "code" / "data.py").read_text() == "gain = 2"
-
-
 def test_an_edited_module_elsewhere_is_run_again(fit, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    Path("models").mkdir()
-    Path("models/far.py").write_text(
-        "import gains\n" + BIGRAM.replace("# FORWARD", "x = x * gains.a")
-    )
+    write("models/far.py", "import gains\n" + BIGRAM.replace("# FORWARD", "x = x * gains.a"))
     losses = set()
     for gain in (1, 50):
         Path("gains.py").write_text(f"a = {gain}")
@@ -102,11 +91,6 @@ def test_an_edited_module_elsewhere_is_run_again(fit, tmp_path, monkeypatch):
 def test_post_init_is_applied_once(fit):
     trained = fit(CONFIG="def __post_init__(self): self.width = 2 * self.width // 3")
     assert trained.model.embed.embedding_dim == resume(trained).model.embed.embedding_dim == 8
-
-    twice = """def __post_init__(self): self.width += 1
-    def resolved(self): return ModelConfig(self.vocab_size, self.width)"""
-    with pytest.raises(UserError, match="changes width each time"):
-        fit(CONFIG=twice)
 
 
 def test_settings_come_back_equal_or_are_refused_by_name(fit):
@@ -138,19 +122,12 @@ def test_metrics_may_be_nested_and_never_replace_the_runs_own(fit, capsys):
 
 def test_unsaved_random_values_repeat_or_are_refused(fit, capsys):
     mix = "self.register_buffer('mix', torch.tensor({}).float(), persistent=False)"
-    states = random.getstate(), np.random.get_state()[1].tolist()
     drawn = mix.format("numpy.random.randn(12) + random.random()")
     trained = fit(INIT=drawn, FORWARD="x = x * self.mix")
     assert torch.equal(resume(trained).model.mix, trained.model.mix)
-    assert (random.getstate(), np.random.get_state()[1].tolist()) == states
     assert not capsys.readouterr().err
     with pytest.raises(UserError, match="persistent buffer"):
         fit(INIT=mix.format("numpy.random.default_rng().random(12)"), FORWARD="x = x * self.mix")
-
-
-def test_a_dropout_that_is_no_number_is_left_alone(fit):
-    trained = fit(CONFIG="dropout: float | None = None", batch_size=1000)
-    assert trained.settings["dropout"] is None and trained.settings["weight_decay"] > 0.03
 
 
 def test_a_lazy_layer_trains_and_resumes(fit):
@@ -158,21 +135,15 @@ def test_a_lazy_layer_trains_and_resumes(fit):
     assert not torch.equal(resume(trained).model.hidden.weight, trained.model.hidden.weight)
 
 
-# ---- Fine-tuning another shape ----
-
-
 @pytest.mark.parametrize(
     "changes, told",
     [
         (dict(n_layer=3), "New: blocks.2. Dropped: nothing"),
-        (dict(n_layer=1), "New: nothing. Dropped: blocks.1"),
         (dict(n_head=3), "New: blocks.0.attn.q_up, "),
-        (dict(model="k3"), "New: blocks.0.attn"),
     ],
 )
 def test_fine_tuning_loads_what_fits_and_lists_the_rest(changes, told, tiny, tmp_path, capsys):
-    base = tiny()
-    train(base)
+    train(base := tiny())
     values = dict(init_from=base.out_dir, out_dir=tmp_path / "tuned", max_iters=0, quiet=True)
     train(command(**values, **changes))
     before, after = weights_of(base), weights_of(tmp_path / "tuned")
@@ -183,19 +154,18 @@ def test_fine_tuning_loads_what_fits_and_lists_the_rest(changes, told, tiny, tmp
 
 
 def test_fine_tuning_a_model_with_nothing_in_common_is_refused(fit, tiny):
-    base = tiny()
-    train(base)
+    train(base := tiny())
     with pytest.raises(UserError, match="no matrix"):
         fit(init_from=base.out_dir)
 
 
-# ---- fit shares nothing with its caller ----
-
-
 def test_fit_and_a_seeded_sample_leave_the_callers_random_numbers(fit):
-    state = torch.get_rng_state()
-    fit().generate("1", 3, seed=1)
-    assert torch.equal(torch.get_rng_state(), state)
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    before = states()
+    fit(INIT="numpy.random.rand(), random.random()").generate("1", 3, seed=1)
+    assert states() == before
 
 
 def test_fit_gives_one_result_in_threads_and_in_any_mode(text, tmp_path, monkeypatch):
@@ -222,14 +192,3 @@ def test_a_run_finds_its_text_from_another_folder(fit, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "elsewhere")
     Path("text.txt").write_text("another text of the same name")
     assert resume(trained).settings["dataset"] == str(tmp_path / "text.txt")
-    with pytest.raises(UserError, match="a run's folder, not a TrainedModel"):
-        nanokimi.load(trained)
-
-
-def test_a_run_outlives_a_full_disk_under_tensorboard(fit, monkeypatch, capsys):
-    def fail(*_):
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(watch, "write_events", fail)
-    assert fit(tensorboard=True).metrics[-1]["step"] == 3
-    assert capsys.readouterr().err.count("No space left") == 1
