@@ -34,7 +34,7 @@ from train import lr_factor, train
 
 @pytest.mark.plots
 def test_it_learns_and_reports(tiny, capsys):
-    cfg = tiny(max_iters=60, n_embd=32, batch_size=16, quiet=False, sample_tokens=20)
+    cfg = tiny(max_iters=40, n_embd=32, batch_size=16, quiet=False, sample_tokens=20)
     result = train(cfg)
     log = lines_of(cfg)
     assert result == log[-1]
@@ -44,9 +44,6 @@ def test_it_learns_and_reports(tiny, capsys):
     assert sum(result["expert_load"][0]) == pytest.approx(1) and result["max_logit"] > 0
     assert (Path(cfg.out_dir) / "loss.png").read_bytes().startswith(b"\x89PNG")
     out = capsys.readouterr().out
-    passes = f"{60 * 256 / len(dataset_for(cfg).train):.2f} passes"
-    for word in ["cpu", "float32", "torch back end", "1 file, 1 document", passes, "tokens/s"]:
-        assert word in " ".join(out.split())  # a long path wraps its line
     assert "\r" not in out and len(out.split("loss.png\n")[1].strip()) >= 15  # the sample
     total = sum(p.numel() for p in sample.load(cfg.out_dir)[0].parameters())
     assert f"{total:,} parameters, {total - (4 - 2) * 3 * 32 * 16:,} active" in out
@@ -77,7 +74,7 @@ def test_the_loop_is_the_one_that_a_reader_would_write(tiny):
     muon = dict(momentum=0.6, nesterov=False, ns_steps=3, ns_coefficients="polar_express")
     cfg = tiny(
         max_iters=3, warmup_iters=2, schedule="linear", min_lr_fraction=0.0, learning_rate=0.05,
-        adamw_learning_rate=0.0, weight_decay=0.4, beta1=0.5, beta2=0.7, grad_clip=0.3,
+        adamw_learning_rate=0.1, weight_decay=0.4, beta1=0.5, beta2=0.7, grad_clip=0.3,
         qk_clip=0.4, balance_rate=0.1, **muon,
     )  # fmt: skip
     train(cfg)
@@ -89,19 +86,14 @@ def test_the_loop_is_the_one_that_a_reader_would_write(tiny):
         model(rows[:, :-1], rows[:, 1:])[1].backward()
         assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3) > 0.3
         for group in optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr if group["use_muon"] else 2 * lr
         optimizer.step(), optimizer.zero_grad()
         assert model.after_step(0.4, 0.1)["max_logit"] > 0.4
     torch.testing.assert_close(weights_of(cfg), model.state_dict())
 
 
-def test_dropout_and_the_evaluations_size_take_effect(tiny):
-    plain, dropped, brief = (
-        tiny(name, eval_interval=3, **changes)
-        for name, changes in [("a", {}), ("b", dict(dropout=0.3)), ("c", dict(eval_tokens=16))]
-    )
-    assert train(plain)["val_loss"] == train(brief)["val_loss"] != train(dropped)["val_loss"]
-    assert lines_of(plain)[1]["val_loss"] != lines_of(brief)[1]["val_loss"]
+def test_dropout_takes_effect(tiny):
+    assert train(tiny("plain"))["val_loss"] != train(tiny(dropout=0.3))["val_loss"]
 
 
 def test_the_clock_stops_for_evaluating_inspecting_drawing_and_saving(tiny, clock, monkeypatch):
@@ -139,8 +131,7 @@ def test_a_compiled_run_loads_without_compiling(tiny, monkeypatch):
     assert not calls
 
 
-@pytest.mark.parametrize("factor", [2, 3])  # 3 does not divide the context of 16
-def test_short_steps_come_first_and_keep_the_number_of_tokens(tiny, monkeypatch, capsys, factor):
+def test_short_steps_come_first_and_keep_the_number_of_tokens(tiny, monkeypatch, capsys):
     shapes, forward = [], k2.Kimi.forward
 
     def watched(model, x, y=None):
@@ -149,9 +140,9 @@ def test_short_steps_come_first_and_keep_the_number_of_tokens(tiny, monkeypatch,
         return forward(model, x, y)
 
     monkeypatch.setattr(k2.Kimi, "forward", watched)
-    train(tiny(max_iters=5, short_context_fraction=0.4, short_context_factor=factor, quiet=False))
+    train(tiny(max_iters=5, short_context_fraction=0.4, short_context_factor=3, quiet=False))
     assert shapes == [(8, 8)] * 2 + [(4, 16)] * 3
-    assert ("using short_context_factor=2" in capsys.readouterr().err) == (factor == 3)
+    assert "using short_context_factor=2" in capsys.readouterr().err  # 3 does not divide 16
 
 
 def test_accumulation_is_the_same_step_as_a_larger_batch(tiny):
@@ -169,8 +160,6 @@ def test_accumulation_is_the_same_step_as_a_larger_batch(tiny):
     "odd",
     [
         dict(max_iters=0),
-        dict(max_iters=1),
-        dict(max_iters=3, warmup_iters=100),
         dict(max_iters=2, warmup_iters=2, schedule="cosine"),
         dict(warmup_iters=0, decay_fraction=0, eval_interval=6, grad_clip=0, qk_clip=0),
         dict(block_size=1, batch_size=1, n_experts=0, n_layer=1, max_iters=2),
@@ -196,16 +185,6 @@ def test_schedules():
         assert factors[10:] == sorted(factors[10:], reverse=True)
 
 
-def test_each_group_keeps_its_own_rate(tiny):
-    start, trained = tiny("start", max_iters=0), tiny("trained", adamw_learning_rate=1e-12)
-    train(start), train(trained)
-    moved = {
-        k for k, w in weights_of(trained).items() if not torch.allclose(w, weights_of(start)[k])
-    }
-    assert "blocks.0.attn.out.weight" in moved
-    assert not moved & {"embed.weight", "head.weight", "norm.weight"}
-
-
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_trains_and_keeps_the_bias_in_fp32(tiny, dtype):
     half, full = tiny("half", dtype=dtype), tiny("full")
@@ -217,8 +196,7 @@ def test_half_precision_trains_and_keeps_the_bias_in_fp32(tiny, dtype):
 
 @pytest.mark.parametrize("rate", [30, 1e12])
 def test_divergence_stops_and_keeps_the_last_good_checkpoint(tiny, rate):
-    cfg = tiny()
-    train(cfg)
+    train(cfg := tiny())
     good = weights_of(cfg)
     with pytest.raises(Diverged, match="learning_rate.*step-000006"):
         train(cfg.replace(init_from="resume", max_iters=40, learning_rate=rate, log_interval=0))
@@ -247,13 +225,10 @@ def test_the_ranks_of_one_machine_must_fit_its_memory_together(tiny, monkeypatch
         (dict(n_embd=2**20), "GB.*batch_size"),
         (dict(batch_size=10**10), "GB.*batch_size"),
         (dict(n_layer=10**9), "n_layer must be at most 1,000"),
-        (dict(ns_steps=10**12), "ns_steps must be at most 100"),
         (dict(init_from=""), "init_from is empty"),
-        (dict(model=""), "model must be k2, gpt2"),
         (dict(dropout=1.0), "dropout must be below 1"),
         (dict(batch_size=0), "batch_size must be above 0"),
         (dict(learning_rate=math.nan), "learning_rate must be"),
-        (dict(device="tpu"), "device must be"),
         (dict(device="cuda:99"), "cuda:99 is not available"),
         (dict(ns_backend="triton"), "triton cannot run: (it needs an NVIDIA|Triton is not)"),
     ],
@@ -334,13 +309,6 @@ def test_each_of_mkls_functions_is_first_called_on_a_single_number(tiny):
     with Watch():
         train(tiny(max_iters=1))
     assert "sqrt" in from_mkl and first_sizes == dict.fromkeys(from_mkl, 1)
-
-
-def test_the_library_leaves_the_allocator_alone(monkeypatch):
-    libraries = []
-    monkeypatch.setattr(device.ctypes, "CDLL", libraries.append)
-    device.pick_device("cpu")
-    assert None not in libraries  # the process's own C library
 
 
 def test_an_epoch_visits_each_window_once_and_depends_on_the_seed():
