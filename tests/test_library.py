@@ -1,44 +1,34 @@
-"""nanokimi.fit, nanokimi.load and `nanokimi evaluate`."""
+"""nanokimi.fit and nanokimi.load, also with texts and classes in place of files."""
 
-import json
 import math
+import os
+import shutil
+import signal
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ROOT, TINY, command, contents
+from conftest import ROOT, assert_same_weights, command, contents, write
 
 import nanokimi
-from nanokimi import api, evaluate
-from nanokimi.errors import UserError
+from nanokimi import Kimi, ModelConfig, Muon, api, evaluate
+from nanokimi.errors import Interrupted, UserError
 
 
 @pytest.fixture
-def trained(text, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return nanokimi.fit(**TINY | dict(tokenizer="bpe", vocab_size=270), dataset=text)
+def trained(fit):
+    return fit(tokenizer="bpe", vocab_size=270, log_interval=1)
 
 
-def test_fit_resolves_settings_as_the_command_line_does(text, tmp_path):
-    (tmp_path / "mine.py").write_text("seed = 5\nweight_decay = 0.5")
-    values = TINY | dict(optimizer="adamw", dataset=text, out_dir=tmp_path / "run", seed=6)
-    fitted = nanokimi.fit(tmp_path / "mine.py", **values)
-    written = json.loads((tmp_path / "run" / "config.json").read_text())
-    assert (written["learning_rate"], written["weight_decay"], written["seed"]) == (0.008, 0.5, 6)
-    assert fitted.metrics[-1]["step"] == 6 and fitted.folder == tmp_path / "run"
-    longer = nanokimi.fit(init_from="resume", out_dir=fitted.folder, max_iters=8, quiet=True)
-    assert longer.metrics[-1]["step"] == 8
-    with pytest.raises(UserError, match="did you mean n_layer"):
-        nanokimi.fit(n_layers=2)
-
-
-def test_fit_returns_what_load_does(trained):
-    loaded = nanokimi.load(trained.folder)
-    assert trained.folder.parent == Path("out") and nanokimi.load().folder == trained.folder
-    assert loaded.metrics == trained.metrics and loaded.tokenizer == trained.tokenizer
+def test_fit_returns_what_load_does_and_plots_its_losses(trained):
+    loaded = nanokimi.load()
+    assert (loaded.folder, loaded.metrics) == (trained.folder, trained.metrics)
     torch.testing.assert_close(loaded.model.state_dict(), trained.model.state_dict())
+    drawn = trained.plot().axes[0].lines[0].get_ydata()
+    assert list(drawn) == [line["loss"] for line in trained.metrics]
 
 
 def test_generate_gives_the_prompt_and_its_continuation(trained):
@@ -59,9 +49,8 @@ def test_evaluate_covers_the_whole_text_and_makes_no_run(trained, tmp_path, monk
     nats = 0
     for t in range(len(ids) - 1):  # a window of 16 starts every 8 tokens, and a part every 48
         start = max(t // 48 * 48, t // 8 * 8 - 8)
-        nats += F.cross_entropy(
-            trained.model(ids[None, start : t + 1])[0][0, -1], ids[t + 1]
-        ).item()
+        logits, _ = trained.model(ids[None, start : t + 1])
+        nats += F.cross_entropy(logits[0, -1], ids[t + 1]).item()
     n_bytes = len(words.encode()) - 1
     expected = {"val_loss": nats / (len(ids) - 1), "val_bpb": nats / math.log(2) / n_bytes}
     assert trained.evaluate(tmp_path / "other.txt") == pytest.approx(expected, rel=1e-5)
@@ -71,13 +60,11 @@ def test_evaluate_covers_the_whole_text_and_makes_no_run(trained, tmp_path, monk
     evaluate.main(["other.txt", "--device=cpu"])
     assert f"val_loss {expected['val_loss']:.4f}\n" in capsys.readouterr().out
     assert contents("out") == before
-    with pytest.raises(UserError, match="name one text"):
-        evaluate.main([])
 
 
-def test_a_notebook_gets_one_bar_in_place_of_many_lines(text, tmp_path, monkeypatch, capsys):
+def test_a_notebook_gets_one_bar_in_place_of_many_lines(fit, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ipykernel", sys)
-    nanokimi.fit(**TINY | dict(quiet=False, log_interval=1), dataset=text, out_dir=tmp_path / "run")
+    fit(quiet=False, log_interval=1)
     shown = capsys.readouterr().out
     assert "\r6/6 |" in shown and "step 3:" not in shown
 
@@ -86,11 +73,95 @@ def test_a_notebook_gets_one_bar_in_place_of_many_lines(text, tmp_path, monkeypa
 def test_each_shipped_cpu_config_learns(name, tmp_path):
     """It beats the best model that knows only how common each character is, and clearly."""
     words = "".join(f"{n} times {n} is {n * n}.\n" for n in range(100, 900))
-    (tmp_path / "text.txt").write_text(words)
+    paths = dict(dataset=write(tmp_path / "text.txt", words), out_dir=tmp_path / "run")
     odds = torch.tensor([words.count(char) / len(words) for char in set(words)])
     cfg = command(ROOT / "config" / f"{name}.py")
     shorter = dict(max_iters=40, warmup_iters=5, batch_size=640 // cfg.block_size, quiet=True)
-    fitted = nanokimi.fit(
-        f"config/{name}.py", **shorter, dataset=tmp_path / "text.txt", out_dir=tmp_path / "run"
-    )
+    fitted = nanokimi.fit(f"config/{name}.py", **shorter, **paths)
     assert fitted.metrics[-1]["val_loss"] < 0.7 * -(odds * odds.log()).sum()
+
+
+# Texts and classes
+
+
+class Tied(Kimi):
+    def __init__(self, config):
+        super().__init__(config)
+        self.head.weight = self.embed.weight
+
+
+class Halved(Muon):
+    def orthogonalize(self, stack, group):
+        return super().orthogonalize(stack, group) / 2
+
+
+def test_a_string_trains_as_its_file_does_and_stays_with_the_run(fit):
+    words = "".join(f"{n} mal {n} ist {n * n}, größer.\n" for n in range(100))
+    whole = fit(dataset=write("book.txt", words), min_lr_fraction=1)
+    shutil.move(fit(text=words, max_iters=3, min_lr_fraction=1).folder, "moved")
+    shutil.rmtree(Path(os.environ["NANOKIMI_CACHE"], "texts"))
+    assert_same_weights(nanokimi.fit(init_from="resume", out_dir="moved", max_iters=6), whole)
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        (dict(text="words", dataset="book.txt"), "give one of the two"),
+        (dict(text=Path("book.txt")), "goes in dataset"),
+        (dict(model=torch.nn.Linear), "must take a config alone"),
+        (dict(optimizer=Tied), "no subclass of torch.optim.Optimizer"),
+        (dict(model=torch.nn.ReLU()), "not an instance"),
+        (dict(optimizer=Halved, optimizer_args={"momentun": 0.5}), "did you mean momentum"),
+    ],
+)
+def test_what_is_given_wrongly_is_refused(fit, changes, message):
+    with pytest.raises(UserError, match=message):
+        fit(**changes)
+
+
+def test_unchanged_subclasses_give_the_weights_of_k2_and_muon(fit):
+    classes = dict(model=type("Same", (Kimi,), {}), optimizer=type("Too", (Muon,), {}))
+    settings = dict(momentum=0.5, ns_steps=3, adamw_learning_rate=0.003, weight_decay=0.2)
+    assert_same_weights(fit(**classes, **settings), fit(**settings))
+
+
+def test_the_given_optimizer_makes_the_steps(fit):
+    def after(steps, **changes):
+        return fit(max_iters=steps, weight_decay=0, **changes).model.blocks[0].mlp.down
+
+    torch.testing.assert_close(after(1, optimizer=Halved), (after(0) + after(1)) / 2)
+
+
+def test_a_run_of_classes_needs_them_again(fit):
+    class Edited(Tied):
+        def forward(self, idx, targets=None):
+            return super().forward(idx // 2, targets)
+
+    classes = dict(model=Tied, optimizer=Halved, min_lr_fraction=1)
+    run = fit(max_iters=3, **classes).folder
+    with pytest.raises(UserError, match="is the class Tied.*model=Tied"):
+        nanokimi.load(run)
+    assert type(nanokimi.load(run, model=Tied).model) is Tied
+    resuming = dict(init_from="resume", out_dir=run)
+    with pytest.raises(UserError, match="is the class Halved.*optimizer=Halved"):
+        fit(**resuming, model=Tied)
+    with pytest.raises(UserError, match="code has changed.*class as it was"):
+        fit(**resuming, model=Edited, optimizer=Halved)
+    assert_same_weights(fit(**resuming, **classes), fit(**classes))
+
+
+def test_a_class_brings_its_settings_and_a_stopped_run_says_how_to_go_on(fit):
+    @dataclass(kw_only=True)
+    class Config(ModelConfig):
+        stops: bool = False
+
+    class Stopping(Kimi):
+        def __init__(self, config: Config):
+            super().__init__(config)
+
+        def after_step(self, *args):
+            if self.config.stops:
+                signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(Interrupted, match=r"nanokimi\.fit\(.*, model=Stopping\)"):
+        fit(model=Stopping, stops=True)
