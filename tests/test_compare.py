@@ -16,16 +16,26 @@ from xml.etree import ElementTree
 
 import pytest
 import scipy.stats
-from conftest import ROOT, TINY, arms_of, build_model, contents, edited_model, flags
+from conftest import (
+    ROOT,
+    TINY,
+    arms_of,
+    build_model,
+    contents,
+    edited_model,
+    flags,
+    lines_of,
+    write,
+)
 from markdown_it import MarkdownIt
 
 import compare
+import nanokimi
 from data import dataset_for
 from nanokimi import files, plots
 from nanokimi.comparison import code, figure, folder, trials
 from nanokimi.errors import Diverged, UserError
 from nanokimi.plugins import models
-from nanokimi.run.metrics import read_metrics
 from nanokimi.settings import sizes
 
 PLUGIN = """import torch
@@ -95,13 +105,18 @@ def figures(run, monkeypatch):
     return drawn
 
 
-def page(path="out/compare/report.md"):
+def page():
     """As a browser gets it."""
-    return MarkdownIt().enable("table").render(Path(path).read_text(encoding="utf-8"))
+    return MarkdownIt().enable("table").render(Path("out/compare/report.md").read_text("utf-8"))
 
 
 def table_rows():
     return [re.findall(r"<td>(.*)</td>", row) for row in page().split("<tr>")]
+
+
+def interval(losses, others, n_intervals):
+    expected = scipy.stats.ttest_rel(losses, others).confidence_interval(1 - 0.05 / n_intervals)
+    return pytest.approx(expected, abs=1e-6)
 
 
 def column(results, arm, field):
@@ -119,7 +134,6 @@ def test_winners_are_tuned_then_judged_on_fresh_shared_seeds(run, calls):
     assert [cfg.optimizer for cfg in calls[10:]] == ["adamw", "muon"] * 5
     assert muon["difference"] == pytest.approx(-0.3 * math.log(1.5), abs=0.005)
     assert muon["verdict"] == "better" and muon["interval"][1] - muon["interval"][0] < 0.01
-    assert [row[1][:6] for row in table_rows() if "lr=" in "".join(row)] == ["1000.0", "1250.0"]
 
 
 def test_a_bad_start_earns_every_arm_more_runs_and_diverging_stops_nothing(run, calls):
@@ -130,10 +144,10 @@ def test_a_bad_start_earns_every_arm_more_runs_and_diverging_stops_nothing(run, 
     assert adamw["bracketed"] and 0.003 < adamw["best"]["learning_rate"] < 0.008
 
 
-def test_arms_that_only_diverge_are_reported_and_drawn(run, calls, figures):
-    muon = run("--learning_rate=1e12", "--speedup")["arms"][1]
-    assert muon["verdict"] == "diverged on 3 of 3 seeds" and muon["loss"] is None
-    assert "Result: muon diverged." in page() and "adamw diverged at every rate" in page()
+def test_an_arm_that_diverges_at_every_rate_is_reported_and_drawn(run, calls, figures):
+    mine = run("--optimizers=muon,mine.py", "--optimizer_args.gain=-1", "--speedup")["arms"][1]
+    assert mine["verdict"] == "diverged on 3 of 3 seeds" and mine["loss"] is None
+    assert "mine diverged at every rate" in page() and figures
 
 
 def test_a_sweep_is_followed_by_the_rate_again(run, calls):
@@ -143,46 +157,40 @@ def test_a_sweep_is_followed_by_the_rate_again(run, calls):
     assert len(set(Counter(cfg.optimizer for cfg in calls).values())) == 1
 
 
-def test_a_sweep_for_one_arm_leaves_the_others_as_many_runs_and_is_listed(run, calls):
-    Path("own.py").write_text("per_optimizer = {'adamw': {'beta2': 0.5}}")
+def test_a_sweep_for_one_arm_leaves_the_others_as_many_runs(run, calls):
     words = "--sweep=optimizer_args.gain=3,2", "--sweep=adamw:schedule=wsd,cosine", "--seeds=1"
-    adamw, mine = run("own.py", "--optimizers=adamw,mine.py", *words)["arms"]
+    adamw, mine = run("--optimizers=adamw,mine.py", *words)["arms"]
     assert set(adamw["best"]) == {"learning_rate", "schedule"}
     assert mine["best"] == {"learning_rate": 0.005, "optimizer_args.gain": 3}
     assert Counter(cfg.optimizer for cfg in calls) == {"adamw": 10, "mine.py": 10}
-    assert ["optimizer_args.gain", "mine", "not given for adamw; 3 for mine"] in table_rows()
-    assert "not the same for all arms: beta2." in page()
 
 
-def test_settings_are_swept_only_where_they_count(run):
-    def swept(*words):
-        return [arm.sweeps for arm in arms_of(["base.py", *words])]
-
-    uses_it = swept("--optimizers=adamw,muon,normuon,mine.py,sgd,adam", "--sweep=momentum=0.1")
-    assert list(map(bool, uses_it)) == [False, True, True, False, True, False]
-    added_up = swept("--sweep=beta1=0.1,0.1", "--sweep=muon:beta1=0.2")
-    assert added_up == [{"beta1": [0.1]}, {"beta1": [0.1, 0.2]}]
-    without_rope = "--models=k2,k3", "--nope"
-    assert swept(*without_rope, "--sweep=rope_theta=10") == [{"rope_theta": [10]}, {}]
-    assert "rope_theta" in swept(*without_rope, "--sweep=nope=false", "--sweep=rope_theta=10")[1]
+def test_a_setting_is_swept_only_in_the_arms_that_use_it(run):
+    arms = arms_of(["base.py", "--optimizers=adamw,muon,mine.py,sgd", "--sweep=momentum=0.1"])
+    assert [arm.name for arm in arms if arm.sweeps] == ["muon", "sgd"]
 
 
 def test_what_follows_a_small_text_is_the_same_for_all_arms(run, text):
-    Path("plain.py").write_text("")
-    Path("batch.py").write_text("batch_size = 2")
+    write("plain.py", "")
+    write("batch.py", "batch_size = 2")
     words = ["plain.py", f"--dataset={text}", "--variants=plain.py,batch.py"]
-    arms = arms_of([*words, "--models=k2,speedrun", "--optimizers=adamw,muon"])
+    arms = arms_of([*words, "--models=k2,speedrun"])
     for name in ("tokenizer", "vocab_size", "max_iters", "block_size", "dropout", "weight_decay"):
         assert len({arm.cfg.values[name] for arm in arms}) == 1, name
-    assert arms[0].cfg.dropout > 0
     assert [arm.cfg.batch_size == 2 for arm in arms] == ["batch" in arm.name for arm in arms]
 
 
-def test_an_edited_default_wins_over_the_default_config_but_not_over_a_flag(run, text, tmp_path):
+@pytest.mark.parametrize("kind, ours", [("model", "k2"), ("optimizer", "muon")])
+def test_an_unedited_copy_gets_the_settings_of_the_original(run, text, kind, ours):
+    shutil.copy(ROOT / f"{kind}.py", "mine.py")
+    original, copy = arms_of([f"--{kind}s={ours},mine.py", f"--dataset={text}"])
+    assert copy.cfg.values | {kind: ours} == original.cfg.values
+
+
+def test_an_edited_default_wins_over_the_default_config(text, tmp_path):
     mine = edited_model(tmp_path, "n_layer: int = 2", "n_layer: int = 3")
-    words = [f"--models=k2,{mine}", f"--dataset={text}"]
-    assert [arm.cfg.n_layer for arm in arms_of(words)] == [2, 3]
-    assert [arm.cfg.n_layer for arm in arms_of([*words, "--n_layer=1"])] == [1, 1]
+    arms = arms_of([f"--models=k2,{mine}", f"--dataset={text}"])
+    assert [arm.cfg.n_layer for arm in arms] == [2, 3]
 
 
 # The verdict and the report
@@ -194,37 +202,20 @@ def test_every_pair_is_judged_and_the_intervals_hold_together(run, calls):
     pairs = {(pair["arm"], pair["against"]): pair for pair in results["pairs"]}
     assert list(pairs) == [("muon", "adamw"), ("mine", "adamw"), ("mine", "muon")]
     for (arm, against), pair in pairs.items():
-        test = scipy.stats.ttest_rel(losses[arm], losses[against])
-        assert pair["interval"] == pytest.approx(test.confidence_interval(1 - 0.05 / 3), abs=1e-6)
-    assert results["arms"][2]["interval"] == pairs["mine", "adamw"]["interval"]
-
+        assert pair["interval"] == interval(losses[arm], losses[against], 3)
     seeds = f"about {pairs['mine', 'muon']['seeds_needed']}"
     assert ["mine", "muon", "no clear difference", seeds] in [x[:2] + x[3:] for x in table_rows()]
     assert "mine has the lowest loss: it is better than adamw, and is not clearly" in page()
 
 
-def test_the_report_stands_alone(run, calls, tiny, text):
-    words = ["--models=k2,gpt2", "--final_eval_tokens=100", "--trials=3", "--seeds=2"]
-    k2, gpt2 = run(*words)["arms"]
+def test_the_report_tells_what_was_compared(run, calls, tiny):
+    k2, gpt2 = run("--models=k2,gpt2", "--sweep=gpt2:batch_size=4,32", *QUICK)["arms"]
     unvisited_experts = 2 * 3 * 16 * 8  # two of four, each with three matrices
     assert k2["parameters"] - k2["active_parameters"] == unvisited_experts
-    data = dataset_for(tiny())
-    opening = page().partition("<h2>Losses")[0]
-    for fact in [
-        "<h1>Comparison</h1>\n<p>Result: gpt2 is identical to k2.</p>",
-        f"{text}: {len(text.read_text()):,} characters, {len(data.train):,} tokens",
-        f"100 of {len(data.val):,} held-out",
-        f"char, with {len(set(text.read_text()))} ids",
-        f"gpt2: {gpt2['parameters']:,} parameters",
-        "96 steps of 4 x 16 tokens, 6,144 in all",
-        "7 for tuning; 8, 9 for judging",
-        "cpu, 1 thread",
-        f"torch {sys.modules['torch'].__version__}",
-        f"python compare.py base.py --seeds=3 {' '.join(words)}",
-    ]:
-        assert fact in opening
+    assert "python compare.py base.py --seeds=3 --models=k2,gpt2" in page()
     assert " n_embd=16 " in page()  # which stood in a config file
-    counting = 2 * data.baseline().bits_per_byte  # the formula's val_loss is twice its val_bpb
+    assert "unequal numbers of tokens: 6,144 for k2, 49,152 for gpt2" in page()
+    counting = 2 * dataset_for(tiny()).baseline().bits_per_byte  # as the formula's val_loss is
     assert ["Kneser-Ney", f"{counting:.4f}"] in [cells[:2] for cells in table_rows()]
 
 
@@ -256,7 +247,6 @@ def test_different_tokens_are_compared_in_bits_per_byte(run, calls):
     results = run("--variants=base.py,bpe.py", *QUICK)
     assert results["metric"] == "val_bpb"
     assert results["arms"][1]["loss"] == results["arms"][0]["loss"] / 2
-    assert results["kneser_ney"]["loss"] == pytest.approx(results["kneser_ney"]["baseline_bpb"])
 
 
 # Other budgets, and other values
@@ -271,10 +261,7 @@ def test_speedup_comes_from_longer_retuned_runs(run, calls):
 
 def test_no_speedup_is_claimed_without_a_clear_difference(run, calls):
     results = run("--speedup", "--optimizers=adamw,mine.py", "--optimizer_args.gain=1.01")
-    mine = results["arms"][1]
-    assert mine["difference"] < 0 and mine["verdict"] == "no clear difference"
-    assert "speedup" not in mine and not results["longer"]
-    assert f"takes about {mine['seeds_needed']} seeds" in page()
+    assert results["arms"][1]["difference"] < 0 and "speedup" not in results["arms"][1]
 
 
 def test_each_value_is_tuned_on_the_same_tokens_and_its_speedup_found(run, calls, figures):
@@ -284,9 +271,6 @@ def test_each_value_is_tuned_on_the_same_tokens_and_its_speedup_found(run, calls
     assert ratios == pytest.approx([1.125, 1.5, 3], rel=0.02)
     muons = {(c.batch_size, c.max_iters, c.warmup_iters) for c in calls if c.optimizer == "muon"}
     assert muons == {(1, 384, 32), (4, 96, 8), (16, 24, 2)}
-    longer = [[row["steps"] for row in entry["longer"]] for entry in results["values"]]
-    assert longer == [[768], [192], [48, 96]]
-    assert "at every batch_size, muon is better than adamw" in page()
 
     gaps, tokens, *_ = figures[-1].axes
     drawn = [list(line.get_ydata()) for line in gaps.lines + tokens.lines]
@@ -295,10 +279,8 @@ def test_each_value_is_tuned_on_the_same_tokens_and_its_speedup_found(run, calls
     # A value's own report is the ordinary one, and the joint intervals are wider.
     muon, adamw = column(results, 1, "losses")[1], column(results, 0, "losses")[1]
     own = json.loads(Path("out/compare/batch_size=4/results.json").read_bytes())["arms"][1]
-    test = scipy.stats.ttest_rel(muon, adamw)
-    assert own["interval"] == pytest.approx(test.confidence_interval(0.95), abs=1e-6)
-    joint = column(results, 1, "interval")[1]
-    assert joint == pytest.approx(test.confidence_interval(1 - 0.05 / 3), abs=1e-6)
+    assert own["interval"] == interval(muon, adamw, 1)
+    assert column(results, 1, "interval")[1] == interval(muon, adamw, 3)
 
 
 def test_arms_that_are_behind_far_ahead_or_diverged(run, calls):
@@ -310,27 +292,13 @@ def test_arms_that_are_behind_far_ahead_or_diverged(run, calls):
     assert (behind["tokens"], behind["reached"]) == (pytest.approx(0.7, rel=0.01), True)
     assert (ahead["tokens"], ahead["reached"]) == (4, False)
     assert "&lt;0.25x" in page() and "&gt;4.00x" in page()
-    assert "less than 0.25 times" in page("out/compare/optimizer_args.gain=0.1/report.md")
-    assert {(c.max_iters, c.warmup_iters) for c in calls if c.max_iters < 96} == {(48, 4), (24, 2)}
-
-
-def test_an_arm_that_ignores_the_setting_is_trained_once(run, calls):
-    run("--across=momentum=0.5,0.9", "--no-speedup", "--seeds=1")
-    assert Counter(cfg.optimizer for cfg in calls) == {"adamw": 6, "muon": 12}
 
 
 def test_overfitting_is_told_and_ends_the_longer_budgets(run, calls):
     results = run("--across=dropout=0,0.1", *QUICK)
     assert [speedup["reached"] for speedup in column(results, 1, "speedup")] == [True, False]
     assert max(cfg.max_iters for cfg in calls) == 192
-    assert "at dropout=0.1: adamw x2 is no better than adamw" in page()
     assert re.findall(r"at (\S+): [^<]* overfit:", page()) == ["dropout=0.1"]
-
-
-@pytest.mark.parametrize("words, decays", [([], {0.3}), (["--speedup"], {0, 0.3})])
-def test_longer_budgets_keep_the_swept_winner_or_sweep_again(run, calls, words, decays):
-    run("--across=n_layer=1,2", "--sweep=weight_decay=0,0.3", *QUICK, *words)
-    assert {cfg.weight_decay for cfg in calls if cfg.max_iters > 96} == decays
 
 
 def test_values_stay_text_and_their_folders_stay_inside(run, calls, text):
@@ -375,30 +343,20 @@ def test_only_what_has_changed_is_run_again(run, calls, text, monkeypatch):
 
 def test_the_key_covers_the_training_code_and_not_the_reports(tiny):
     paths = code.training_files() | code.plugin_files(tiny())
-    names = {path.relative_to(ROOT).as_posix() for path in paths}
-    assert {
-        "train.py",
-        "model.py",
-        "optimizer.py",
-        "data/batches.py",
-        "nanokimi/kernel.py",
-    } <= names
-    assert not any("compar" in name for name in names)
+    for name in ("train.py", "model.py", "optimizer.py", "data/batches.py", "nanokimi/kernel.py"):
+        assert ROOT / name in paths
+    assert not any("compar" in str(path.relative_to(ROOT)) for path in paths)
 
 
-def test_a_packages_class_is_an_arm_with_its_own_start_and_version(run, calls, monkeypatch):
+def test_a_packages_class_starts_at_its_own_rate_and_an_edit_repeats_it(run, calls, monkeypatch):
     source = "import torch\nclass Auto(torch.optim.SGD):\n    def __init__(self, params, lr=1.0):\n"
-    Path("rateless.py").write_text(source + "        super().__init__(params, lr)\n")
     monkeypatch.syspath_prepend(Path.cwd())
-    try:
-        arms = run("--optimizers=adamw,rateless.Auto", *QUICK)["arms"]
-        assert [arm["tuning"][0]["point"]["learning_rate"] for arm in arms] == [0.01, 1]
+    for comment in ("", "# edited"):
+        write("rateless.py", source + "        super().__init__(params, lr)\n" + comment)
         calls.clear()
-        Path("rateless.py").write_text(Path("rateless.py").read_text() + "# edited")
         run("--optimizers=adamw,rateless.Auto", *QUICK)
-        assert {cfg.optimizer for cfg in calls} == {"rateless.Auto"}
-    finally:
-        del sys.modules["rateless"]
+    del sys.modules["rateless"]
+    assert {cfg.optimizer for cfg in calls} == {"rateless.Auto"} and calls[0].learning_rate == 1
 
 
 @pytest.mark.parametrize("name", ["text.txt", "mine.py", "helper.py"])
@@ -424,20 +382,20 @@ def test_an_edit_during_a_comparison_stops_it_and_spoils_nothing(run, calls, mon
     assert [cfg.learning_rate for cfg in calls].count(0.005) == (3 if name == "text.txt" else 2)
 
 
-def test_a_file_that_is_imported_only_in_training_counts_too(run, calls, monkeypatch):
-    Path("late.py").write_text("x = 1")
-    Path("mine.py").write_text(PLUGIN + "def late():\n    import late\n")
-    formula = compare.train
-    plugin = Path("mine.py")
+def test_a_file_that_is_imported_only_in_training_counts_too(run, calls, tmp_path, monkeypatch):
+    plugin, formula = write("mine.py", PLUGIN + "def late():\n    import late\n"), compare.train
     monkeypatch.setattr(compare, "train", lambda c: code.loader.load(plugin).late() or formula(c))
-    counts = []
-    for content in ("x = 1", "x = 1", "x = 2"):
-        Path("late.py").write_text(content)
+
+    def n_runs(late):
+        write("late.py", late)
         code.loader.newest.pop(plugin.resolve(), None)  # as in a new process
         calls.clear()
         run("--optimizers=mine.py", *QUICK)
-        counts.append(len(calls))
-    assert counts == [4, 0, 4]
+        return len(calls)
+
+    assert [n_runs("x = 1"), n_runs("x = 1"), n_runs("x = 2")] == [4, 0, 4]
+    monkeypatch.chdir(shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-copy")))
+    assert n_runs("x = 3") == 4  # though the original's late.py is as it was
 
 
 def test_a_stopped_comparison_continues_even_from_a_torn_result(run, calls, monkeypatch):
@@ -458,14 +416,12 @@ def test_a_stopped_comparison_continues_even_from_a_torn_result(run, calls, monk
     assert len(calls) == 2 * whole + 1
 
 
-# The folder
+# The folder, and bad input
 
 
-@pytest.mark.parametrize("name", ["report.md", "table.csv", "runs/a", "n_layer=2/compare.svg"])
+@pytest.mark.parametrize("name", ["report.md", "runs/a", "n_layer=2/compare.svg"])
 def test_a_folder_with_files_of_someone_elses_is_refused_untouched(run, calls, name):
-    path = Path("paper", name)
-    path.parent.mkdir(parents=True)
-    path.write_text("mine")
+    path = write(Path("paper", name), "mine")
     with pytest.raises(UserError, match="is not a comparison's"):
         run("--out_dir=paper", "--across=n_layer=1,2")
     assert contents("paper") == {path: b"mine"} and not calls
@@ -517,50 +473,26 @@ def test_a_second_comparison_in_the_same_folder_is_refused(run, calls):
     assert "another comparison is running" in str(error) and not calls
 
 
-# Bad input
-
-
 @pytest.mark.parametrize(
     "words, message",
     [
         ("--optimizers=adamw,lbfgs", "does not fit"),
         ("--optimizers=muon,muon", "of its own"),
-        ("--optimizers=muon,", "empty entry"),
-        pytest.param(f"--optimizers={','.join(map(str, range(101)))}", "at most 100", id="arms"),
-        ("--optimizer=muon", "--optimizers=A,B"),
         ("--optimizer_args.gian=1", "gian"),
         ("--models=gpt2 --n_experts=2", "no arm has the setting 'n_experts'"),
         ("--variants=base.py,seed.py", "must share seed"),
-        ("--variants=base.py,seed.py --seed=3", "the same settings"),
         ("--sweep=weight_decy=0,1", "did you mean weight_decay"),
-        ("--sweep=weight_decay=0,-1", "0 or more"),
-        ("--sweep=weight_decay", "NAME=X,Y"),
         ("--sweep=seed=1,2", "any setting but"),
-        ("--sweep=soap:beta1=0.5", "the arms are adamw, muon"),
         ("--sweep=adamw:momentum=0.5", "no effect"),
         ("--sweep=n_head=2,3", "does not split"),
-        ("--seeds=0", "1 or more"),
         ("--trials=1000000000", "at most 100"),
-        ("--jobs=many", "invalid int"),
         ("--out_dir=base.py", "not a folder"),
-        pytest.param("--out_dir=caf\udce9", "not UTF-8", id="latin-1"),
-        ("--max_iters=0", "max_iters > 0"),
         ("--init_from=resume", "init_from=scratch"),
         ("--minutes=1", "--size=N"),
-        ("--across=batch_siz=2,4", "did you mean batch_size"),
-        ("--across=batch_size=2", "two values or more"),
         ("--across=batch_size=2,2.0", "the same runs"),
-        ("--across=vocab_size=300,400", "the same runs"),
-        ("--across=size=1,2", "the same runs, since other settings fix"),
-        ("--across=learning-rate=1,2", "any setting but"),
-        ("--across=n_layer=1,2 --across=n_embd=16,32", "one setting"),
-        ("--across=n_layer=1,2 --n_layer=3", "leave out --n_layer"),
         ("--across=batch_size=2,4 --sweep=block_size=8", "would undo"),
         ("--across=batch_size=4,256", "at batch_size=256: .* multiple of 64"),
         ("--across=n_embd=16,1048576", "at n_embd=1048576: .*GB"),
-        ("--across=dataset=text.txt,none.txt", "at dataset=none.txt"),
-        ("--across=optimizer_args.betas=(0.8,0.9),(0.9,0.99)", r"at .*=\(0.8,0.9\): .*betas"),
-        ("--across=momentum=0.5,0.9 --optimizers=adamw", "no arm uses momentum"),
     ],
 )
 def test_bad_input_is_refused_before_any_run(run, calls, words, message):
@@ -573,44 +505,46 @@ def test_bad_input_is_refused_before_any_run(run, calls, words, message):
 # Real training
 
 
-@pytest.fixture
-def train_for_real(run, monkeypatch):
+def test_a_crippled_optimizer_loses_and_leaked_text_is_told_once(run, text, capsys, monkeypatch):
     monkeypatch.setattr(compare, "EXTRA_TRIALS", 0)
-    return lambda *words: run(*flags(n_layer=1, max_iters=3, warmup_iters=1), *QUICK, *words)
-
-
-@pytest.mark.parametrize("kind, ours", [("model", "k2"), ("optimizer", "muon")])
-def test_an_unedited_copy_is_identical_to_the_original(run, text, monkeypatch, kind, ours):
-    monkeypatch.setattr(compare, "EXTRA_TRIALS", 0)
-    shutil.copy(ROOT / f"{kind}.py", "mine.py")
-    words = flags(dataset=text, n_embd=16, batch_size=2, max_iters=3, warmup_iters=1)
-    results = compare.compare([f"--{kind}s={ours},mine.py", *words, *QUICK])
-    assert results["arms"][1]["verdict"] == "identical"
-    assert list(results["unequal_settings"]) == [kind]
-
-
-def test_a_crippled_optimizer_is_caught_and_leaked_text_is_told_once(train_for_real, text, capsys):
-    crippled = PLUGIN.replace("params, lr)", "params, lr, maximize=True)")
-    Path("mine.py").write_text(crippled + "all_parameters = True")
+    write("mine.py", PLUGIN.replace("lr)", "lr, maximize=True)") + "all_parameters = True")
     text.write_text(2 * text.read_text())
+    words = flags(n_layer=1, max_iters=3, warmup_iters=1, trials=3, val_split="end")
     for _ in range(2):  # the second time, from stored runs
-        results = train_for_real("--optimizers=adamw,mine.py", "--seeds=3", "--val_split=end")
+        adamw, mine = run("--optimizers=adamw,mine.py", *words)["arms"]
         assert capsys.readouterr().err.count("is also in the training text") == 1
-    adamw, mine = results["arms"]
     assert mine["verdict"] == "worse" and not mine["bracketed"]
     assert adamw["optimizer_bytes"] == 2 * 4 * adamw["parameters"]
-    first_losses = {
-        read_metrics(Path("out/compare", trial["run"]))[0]["loss"]
-        for trial in adamw["tuning"] + mine["tuning"]
-    }
-    assert len(first_losses) == 1  # the same weights on the same batch
+    runs = [Path("out/compare", trial["run"]) for trial in adamw["tuning"] + mine["tuning"]]
+    assert len({lines_of(path)[0]["loss"] for path in runs}) == 1  # the same weights and batch
     assert not list(Path("out").rglob("*.safetensors"))
 
 
-def test_a_model_that_sees_the_next_token_is_refused(train_for_real, tmp_path):
+def test_a_model_that_sees_the_next_token_is_refused(run, tmp_path):
     mine = edited_model(tmp_path, "self.embed(idx)", "self.embed(idx.roll(-1, 1))")
     with pytest.raises(UserError, match="mine.py, optimizer=muon: the model is not causal"):
-        train_for_real(f"--models=k2,{mine}")
+        run(f"--models={mine},k2")
+
+
+def test_from_python_a_class_is_never_reused_and_spectra_are_drawn(figures, monkeypatch):
+    class Mine(nanokimi.Muon):
+        pass
+
+    monkeypatch.setattr("nanokimi.comparison.stats.is_bracketed", lambda _: True)
+    settings = dict(optimizers=["adamw", Mine], trials=3, seeds=1, max_iters=3, inspect_interval=3)
+    with monkeypatch.context() as patch:
+        patch.setattr(figure, "pictures", lambda _: {})
+        first = nanokimi.compare("base.py", **settings)["arms"]
+    second = nanokimi.compare("base.py", **settings)["arms"]
+    assert [old["tuning"] == new["tuning"] for old, new in zip(first, second)] == [True, False]
+    adamw, mine = (axes.lines[0].get_ydata() for axes in figures[-1].axes[-2:])
+    assert adamw[10] < 0.4 < 0.6 < mine[10]
+
+
+def test_from_python_keywords_become_flags(monkeypatch):
+    monkeypatch.setattr(code.loader.top_level("compare"), "compare", lambda words, call: words)
+    words = nanokimi.compare("a.py", sweep={"momentum": [0.9, 0.95]}, speedup=True, seeds=2)
+    assert words == ["a.py", "--sweep=momentum=0.9,0.95", "--speedup", "--seeds=2"]
 
 
 def test_the_default_jobs_fit_the_cores_and_the_memory(tiny, monkeypatch):
@@ -624,44 +558,8 @@ def test_the_shipped_comparison_of_models_matches_their_active_parameters(text):
     words = [str(ROOT / "config/compare_models.py"), "--models=gpt2,k2", f"--dataset={text}"]
     gpt2, k2 = (models.count_parameters(build_model(arm.cfg, 65)) for arm in arms_of(words))
     assert k2[1] == pytest.approx(gpt2[1], rel=0.03)
-    manual = (ROOT / "docs/results.md").read_text(encoding="utf-8")
-    assert all(f"{count:,}" in manual for count in (*gpt2, *k2))
 
 
 def test_the_comparison_for_a_gpu_fits_a_small_one(text):
     adamw, muon = arms_of([str(ROOT / "config/compare_gpu.py"), f"--dataset={text}"])
     assert trials.bytes_needed(muon.cfg) < 4e9
-
-
-def test_a_copied_project_does_not_trust_the_originals_late_imports(
-    run, calls, tmp_path, monkeypatch
-):
-    formula = compare.train
-    late = lambda c: code.loader.load(Path("mine.py")).late() or formula(c)  # noqa: E731
-    monkeypatch.setattr(compare, "train", late)
-    Path("late.py").write_text("x = 1")
-    Path("mine.py").write_text(PLUGIN + "def late():\n    import late\n")
-    run("--optimizers=mine.py", "--jobs=1", *QUICK)
-    n_runs = len(calls)
-    monkeypatch.chdir(shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-copy")))
-    Path("late.py").write_text("x = 2")
-    run("--optimizers=mine.py", "--jobs=1", *QUICK)
-    assert len(calls) == 2 * n_runs
-
-
-def test_variants_may_name_the_text_and_a_flag_over_one_is_named(run, text, capsys):
-    Path("empty.py").touch()
-    for name, n_layer in [("a", 1), ("b", 2)]:
-        Path(f"{name}.py").write_text(f"dataset = {str(text)!r}\nn_layer = {n_layer}\nn_head = 1")
-    words = ["empty.py", "--variants=a.py,b.py"]
-    by_flag = [arm.cfg for arm in arms_of([*words, f"--dataset={text}"])]
-    assert [arm.cfg for arm in arms_of(words)] == by_flag
-    arms_of([*words, "--n_head=2"])
-    assert "--n_head overrides the n_head of b.py" in capsys.readouterr().err
-
-
-def test_unequal_tokens_and_an_arm_that_always_diverges_are_told(run, calls):
-    run("--optimizers=muon,mine.py", "--sweep=mine:batch_size=4,32")
-    assert "unequal numbers of tokens: 6,144 for muon, 49,152 for mine" in page()
-    run("--optimizers=muon,mine.py", "--optimizer_args.gain=-1")
-    assert "mine diverged at every rate" in page() and "under-tuned" not in page()

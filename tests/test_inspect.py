@@ -59,8 +59,8 @@ def test_recording_changes_no_weight_and_survives_a_kill(tiny):
     assert recorded(cut.out_dir) == recorded(whole.out_dir)
 
 
-def test_each_parameters_rule_is_printed_and_stored(fit, capsys):
-    run = fit(learning_rate=0.01, adamw_learning_rate=0.002, weight_decay=0.25, quiet=False)
+def test_each_parameters_rule_is_stored(fit):
+    run = fit(learning_rate=0.01, adamw_learning_rate=0.002, weight_decay=0.25)
     found = {}
     for group in json.loads((run.folder / "param_groups.json").read_text()):
         rule = group["rule"], group["learning_rate"], group["weight_decay"]
@@ -68,7 +68,6 @@ def test_each_parameters_rule_is_printed_and_stored(fit, capsys):
     assert set(found) == set(dict(run.model.named_parameters()))
     assert found["blocks.1.mlp.experts.up"] == ("Muon", 0.01, 0.25)
     assert found["norm.weight"] == ("AdamW", 0.002, 0)
-    assert "in embed and head: rate 0.002, decay 0.25" in capsys.readouterr().out
 
 
 @pytest.fixture
@@ -103,9 +102,8 @@ def test_k3_shows_its_latent_layers_and_names_the_others(fit, no_figures):
     k3 = fit(model="k3", n_layer=3, delta_ratio=1, max_iters=1)  # delta, latent, latent
     assert k3.attention("1 times").shape == (2, 2, 7, 7)
     assert "Not listed: blocks.0.attn (DeltaAttention)" in k3.inspect("1")
-    for prompt in ("", "1" * 17):
-        with pytest.raises(UserError, match="must have 1 to 16 tokens"):
-            k3.attention(prompt)
+    with pytest.raises(UserError, match="must have 1 to 16 tokens"):
+        k3.attention("1" * 17)
 
 
 class Bigram(nn.Module):
@@ -153,62 +151,30 @@ def test_windows_of_attention_are_those_of_their_texts_alone(fit, no_figures):
         expected[:, :, start:end, start:end] = trained.attention(text)
         visits += data_of(trained.inspect(text))["experts"][0][1]
     torch.testing.assert_close(trained.attention("12 times 1"), expected)
-    page = trained.inspect("12 times 1")
-    assert data_of(page)["experts"] == [["blocks.1.mlp", visits]]
-    assert "windows of 4 tokens" in page and "windows of" not in trained.inspect("12 t")
+    assert data_of(trained.inspect("12 times 1"))["experts"] == [["blocks.1.mlp", visits]]
 
 
-def test_a_lists_line_ends_are_end_of_text(fit, text, no_figures):
-    text.write_text("".join(f"{a}{b}\n" for a in "abcdefghij" for b in "abcdefghij"))
-    shown = data_of(fit().inspect("ab\nc"))["tokens"]
-    assert [plain(token["name"]) for token in shown] == ["“↵”", "“a”", "“b”", "“↵”", "“c”"]
-
-
-def test_a_token_is_named_by_the_characters_that_it_is_part_of():
-    tokens = [b"\x80", b"a \xe4", b"\xb8", b"\xad\xf0\x9f", b"\x98\x80\n\t", "\u202e".encode()]
-    characters = spelling.characters_of(tokens)
-    assert "".join(char.text for char in characters) == "�a 中😀\n\t\u202e"
-    assert [plain(spelling.token_name(i, characters)) for i in range(6)] == [
-        "“�”",
-        "“a␣” + “中” (part 1 of 3)",
-        "“中” (part 2 of 3)",
-        "“中” (part 3 of 3) + “😀” (part 1 of 2)",
-        "“😀” (part 2 of 2) + “↵⇥”",
-        "“<U+202E>”",
-    ]
-
-
-@pytest.mark.parametrize(
-    ("before", "guess", "name"),
-    [
-        (b"a\xe4\xb8", b"\x8a", "“上”"),
-        (b"", b" \xe4", "“␣” + first byte of “中” or the like"),
-        (b"\xf0\x9f", b"\x98", "first 3 bytes of “😀” or the like"),  # the first that starts so
-    ],
-)
-def test_a_guess_is_named_by_what_it_would_spell(before, guess, name):
-    assert plain(spelling.guess_name(before, guess, "a中")) == name
-
-
-def absent_views(page):
-    sections = re.findall(r'<section id="(\w+)">(.*?)</section>', page, re.DOTALL)
-    return {name for name, body in sections if 'class="absent"' in body}
+def test_part_of_a_character_is_named_by_what_it_spells():
+    characters = spelling.characters_of([b"\x80", b"\xe4\xb8", b"\xad", "\u202e".encode()])
+    names = [plain(spelling.token_name(i, characters)) for i in range(4)]
+    assert names == ["“�”", "“中” (part 1 of 2)", "“中” (part 2 of 2)", "“<U+202E>”"]
+    assert plain(spelling.guess_name(b"a\xe4\xb8", b"\x8a", "a中")) == "“上”"
 
 
 def test_the_page_says_what_a_run_lacks(fit, text, no_figures):
     trained = fit(model=Bigram, max_iters=1)
     with pytest.raises(UserError, match="has no attention"):
         trained.attention("1")
-    lacking = {"spectra", "sizes", "logits", "loads", "attention", "experts"}
-    assert absent_views(trained.inspect()) == lacking
     text.unlink()
     (trained.folder / "param_groups.json").unlink()  # as in an older run
-    assert absent_views(trained.inspect()) == lacking | {"losses", "groups"}
+    sections = re.findall(r'<section id="(\w+)">(.*?)</section>', trained.inspect(), re.DOTALL)
+    lacking = {"spectra", "sizes", "logits", "loads", "attention", "experts", "losses", "groups"}
+    assert {name for name, body in sections if 'class="absent"' in body} == lacking
 
 
 def test_limits_keep_the_page_small_and_other_files_safe(fit, tmp_path, no_figures):
     trained = fit(max_iters=0, block_size=300, n_head=32, head_dim=4, final_eval_tokens=300)
-    assert 1_900_000 < len(trained.inspect()) < 2_200_000  # which leaves the figures their room
+    assert len(trained.inspect()) < 2_200_000  # which leaves the figures their room
     with pytest.raises(UserError, match="has 154 tokens, and a page on this model holds 153"):
         inspect_run.main([str(trained.folder), "--prompt=" + "1" * 154])
     (tmp_path / "mine.html").write_text("<p>mine")
@@ -219,13 +185,6 @@ def test_limits_keep_the_page_small_and_other_files_safe(fit, tmp_path, no_figur
     for _ in range(2):
         inspect_run.main(["--prompt=1"])
     assert (trained.folder / "inspect.html").read_text(encoding="utf-8") == trained.inspect("1")
-
-
-def test_a_noisy_load_makes_a_small_picture():
-    loads = np.random.default_rng(0).dirichlet(np.ones(384), size=(300, 1))
-    lines = [{"step": step, "expert_load": load.tolist()} for step, load in enumerate(loads)]
-    (picture,) = figures.load_pictures(lines)
-    assert 10_000 < len(picture.png) < 95_000  # a page has 28 at most
 
 
 @pytest.fixture

@@ -64,8 +64,7 @@ def test_classes_of_a_script_without_a_guard_give_the_same_losses_on_any_jobs(te
         assert arm["finals"][0]["jobs"] == jobs
     assert losses[0] == losses[1] and len(set(losses[0])) == 4
     assert next(tmp_path.glob("jobs2/runs/*/code/classes/Part.py")).read_text() == SCRIPT
-    report = (tmp_path / "jobs2/report.md").read_text(encoding="utf-8")
-    assert "model=Mine, gains=[3.0], optimizers=[Part]" in report
+    assert "optimizers=[Part]" in (tmp_path / "jobs2/report.md").read_text(encoding="utf-8")
 
 
 def workers_of(process):

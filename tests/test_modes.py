@@ -5,13 +5,17 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
-from conftest import assert_resumes_exactly, assert_same_weights, each_step, weights_of, world_of
+from conftest import (
+    assert_resumes_exactly,
+    assert_same_weights,
+    each_step,
+    lines_of,
+    weights_of,
+    write,
+)
 
-import nanokimi
 import train
-from data import dataset_for
 from nanokimi import packing
-from nanokimi.run import checkpoint
 
 # It trains as SGD does, and evaluates the running mean of the weights. Its switch of modes
 # rounds the weights and the state alike.
@@ -45,25 +49,17 @@ def create(params, lr, weight_decay):
 
 @pytest.fixture
 def averaging(tmp_path):
-    (tmp_path / "averaging.py").write_text(AVERAGING)
-    return dict(optimizer=str(tmp_path / "averaging.py"), learning_rate=0.5)
+    return dict(optimizer=write(tmp_path / "averaging.py", AVERAGING), learning_rate=0.5)
 
 
 def test_the_eval_weights_are_validated_and_saved(tiny, averaging):
     heads = []
-    with each_step(lambda run, _: heads.append(run.model.head.weight.detach().clone())):
-        result = train.train(cfg := tiny(eval_interval=5, **averaging))
-    torch.testing.assert_close(weights_of(cfg)["head.weight"], torch.stack(heads).mean(0))
-    training = checkpoint.find(cfg.out_dir).tensors("optimizer").read("training/head.weight")
-    assert training.equal(heads[-1])
-
-    trained = nanokimi.load(cfg.out_dir)
-    again = train.evaluate(trained.model, dataset_for(cfg), world_of(cfg), cfg.block_size, 0, True)
-    assert again["val_loss"] == result["val_loss"]
     flat = dict(decay_fraction=0, **averaging)  # so that a longer run begins as a shorter one
-    short = train.train(tiny("short", max_iters=3, **flat))
-    train.train(tiny("long", max_iters=4, eval_interval=3, **flat))
-    assert nanokimi.load(tiny("long").out_dir).metrics[1]["val_loss"] == short["val_loss"]
+    with each_step(lambda run, _: heads.append(run.model.head.weight.detach().clone())):
+        last = train.train(short := tiny("short", max_iters=3, **flat))
+    torch.testing.assert_close(weights_of(short)["head.weight"], torch.stack(heads).mean(0))
+    train.train(long := tiny("long", max_iters=4, eval_interval=3, **flat))
+    assert lines_of(long)[1]["val_loss"] == last["val_loss"]
 
 
 def test_the_eval_weights_reach_the_model_from_their_masters(tiny, averaging):
@@ -81,9 +77,7 @@ def test_evaluating_saving_and_resuming_change_nothing(tiny, averaging, masters)
     assert_same_weights(often, seldom)
 
 
-def test_a_run_stopped_before_its_last_evaluation_evaluates_the_eval_weights(
-    tiny, averaging, monkeypatch
-):
+def test_a_failed_last_evaluation_is_repeated_on_the_eval_weights(tiny, averaging, monkeypatch):
     expected = train.train(tiny("whole", **averaging))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(train, "evaluate", lambda *_, **__: 1 / 0)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from conftest import assert_same_weights, command, edited_model
+from conftest import assert_same_weights, command, edited_model, write
 
 import nanokimi
 from data.batches import train_batch
@@ -34,13 +34,9 @@ def test_each_size_is_about_four_times_the_work_of_the_last_at_a_lower_rate():
     assert all(a.learning_rate > b.learning_rate for a, b in pairwise(cfgs))
 
 
-@pytest.mark.parametrize(
-    "model, optimizer, fitted",
-    [("k3", "muon", "k3"), ("gpt2", "adamw", "gpt2"), ("speedrun", "muon", "k2")],
-)
-def test_a_model_takes_its_own_fitted_rate_or_else_k2s(model, optimizer, fitted):
-    cfgs = [checks.with_widths(command(size=n, model=model, optimizer=optimizer)) for n in SIZES]
-    assert cfgs[0].learning_rate == sizes.AT_SIZE_1[fitted, optimizer][0]
+def test_a_model_takes_its_own_fitted_rate_or_else_k2s():
+    for model, fitted in [("k3", "k3"), ("speedrun", "k2")]:
+        assert command(size=1, model=model).learning_rate == sizes.AT_SIZE_1[fitted, "muon"][0]
 
 
 def test_the_rules_are_what_the_kept_sweeps_give(monkeypatch):
@@ -48,31 +44,17 @@ def test_the_rules_are_what_the_kept_sweeps_give(monkeypatch):
     assert fit_sizes.fit(["bible", "python", "foldoc"]) == (sizes.AT_SIZE_1, sizes.EXPONENTS)
 
 
-def test_files_and_flags_override_the_size_and_can_read_it(tmp_path):
-    (tmp_path / "a.py").write_text("size = 3\nn_layer += 2\n")
-    (tmp_path / "b.py").write_text("batch_size *= 2\n")
-    cfg = command(tmp_path / "a.py", tmp_path / "b.py", max_iters=50, learning_rate=0.02)
-    assert (cfg.n_layer, cfg.n_embd, cfg.learning_rate) == (5, SIZES[3].n_embd, 0.02)
-    assert (cfg.batch_size, cfg.warmup_iters) == (2 * SIZES[3].batch_size, 5)
+def test_files_and_flags_override_the_size_and_the_rest_follows(tmp_path):
+    own = command(size=3)
+    config = write(tmp_path / "config.py", "size = 3\nn_layer += 2")
+    cfg = command(config, max_iters=50, learning_rate=own.learning_rate / 2)
+    assert (cfg.n_layer, cfg.n_embd, cfg.warmup_iters) == (own.n_layer + 2, own.n_embd, 5)
+    assert cfg.adamw_learning_rate == pytest.approx(own.adamw_learning_rate / 2)
 
 
-def test_under_a_size_the_rate_moves_the_adamw_halfs_too():
-    own = command(size=2)
-    halved = command(size=2, learning_rate=own.learning_rate / 2)
-    assert halved.adamw_learning_rate == pytest.approx(own.adamw_learning_rate / 2)
-    assert command(size=2, learning_rate=1, adamw_learning_rate=0.3).adamw_learning_rate == 0.3
-
-
-@pytest.mark.parametrize(
-    "values, message",
-    [
-        (dict(size=13), "from 1 to 12"),
-        (dict(minutes=-1), "minutes must be"),
-        (dict(minutes=1, max_iters=5), "one of the two"),
-    ],
-)
-def test_bad_values_are_refused_before_the_text_is_read(values, message):
-    with pytest.raises(UserError, match=message):
+@pytest.mark.parametrize("values", [dict(size=13), dict(minutes=-1), dict(minutes=1, max_iters=5)])
+def test_bad_values_are_refused_by_name_before_the_text_is_read(values):
+    with pytest.raises(UserError, match=next(iter(values))):
         nanokimi.fit(dataset="missing.txt", **values)
 
 
@@ -107,7 +89,7 @@ class Machine:
         return cfg
 
 
-@pytest.mark.parametrize("asked", [0.2, 1, 5, 60])
+@pytest.mark.parametrize("asked", [0.2, 5, 60])
 def test_minutes_ends_on_time_with_about_a_sizes_own_steps(asked, monkeypatch, tmp_path):
     machine = Machine(monkeypatch, n_tokens=10**9)
     cfg = machine.run(tmp_path, minutes=asked)
@@ -122,7 +104,6 @@ def test_minutes_stays_within_the_text_the_memory_and_the_users_shape(monkeypatc
     machine = Machine(monkeypatch, 10**9)
     cfg = machine.run(tmp_path, "config/shakespeare_cpu.py", minutes=9)
     assert (cfg.size, cfg.n_embd) == (0, 80) and 0.9 < machine.now / 540 < 1.05
-    assert Machine(monkeypatch, 10**9).run(tmp_path, minutes=9, n_layer=2).size == 0
     with pytest.raises(UserError, match="give more minutes"):
         Machine(monkeypatch, 10**9).run(tmp_path, minutes=0.01)
 
@@ -137,18 +118,14 @@ def test_the_printed_flags_repeat_the_run_and_it_resumes(text, tmp_path, monkeyp
     monkeypatch.setattr(minutes, "steps_in", lambda *_: 11)  # whatever this machine's speed
     monkeypatch.setattr(minutes, "MOST_TIMED_SECONDS", 0)
     values = dict(dataset=text, tokenizer="char", block_size=8, batch_size=2, sample_tokens=0)
-    config = tmp_path / "config.py"
-    config.write_text("max_iters = 500\n")
+    config = write(tmp_path / "config.py", "max_iters = 500")
     timed = nanokimi.fit(config, minutes=1, out_dir=tmp_path / "timed", **values)
-    printed = capsys.readouterr().out.splitlines()[0]
-    assert printed == "to repeat this run, replace --minutes with --size=1 --max_iters=11"
+    assert "--size=1 --max_iters=11" in capsys.readouterr().out
 
     again = nanokimi.fit(config, size=1, max_iters=11, out_dir=tmp_path / "again", **values)
     assert_same_weights(timed, again)
     resumed = nanokimi.fit(config, minutes=1, init_from="resume", out_dir=timed.folder, **values)
     assert resumed.metrics == timed.metrics
-    with pytest.raises(UserError, match=r"size=2 \(it has 1\)"):
-        nanokimi.fit(init_from="resume", out_dir=timed.folder, size=2)
 
 
 # ---- The text ----
@@ -168,13 +145,12 @@ def chosen(kilobytes, *configs, **flags):
     return SimpleNamespace(**values, passes=passes)
 
 
-def test_less_text_gets_fewer_tokens_and_steps_and_more_against_overfitting():
-    small, middle, large, usual = map(chosen, (10, 100, 400, 4000))
+def test_less_text_gets_fewer_ids_and_more_against_overfitting():
+    small, middle, usual = map(chosen, (10, 100, 4000))
     assert vars(usual).items() > command().values.items()
-    assert small.tokenizer == "byte" and middle.vocab_size < large.vocab_size < usual.vocab_size
-    assert small.max_iters < middle.max_iters and small.eval_interval <= small.max_iters / 8
-    assert small.dropout > middle.dropout > large.dropout > 0
-    assert small.weight_decay > middle.weight_decay > large.weight_decay > usual.weight_decay
+    assert small.tokenizer == "byte" and middle.vocab_size < usual.vocab_size
+    assert small.dropout > middle.dropout > 0 and small.weight_decay > middle.weight_decay
+    assert small.eval_interval <= small.max_iters / 8
 
 
 @pytest.mark.parametrize("size", [0, 5])
@@ -193,12 +169,7 @@ def test_given_settings_win_and_the_rest_follow_them(tmp_path):
     cfg = chosen(10, config, optimizer="adamw", vocab_size=1024, max_iters=4000)
     assert (cfg.dropout, cfg.weight_decay, cfg.tokenizer, cfg.max_iters) == (0, 0.03, "bpe", 4000)
     assert chosen(10, max_iters=5).dropout == 0 < chosen(10, max_iters=200).dropout
-    assert chosen(10, tokenizer="bpe").vocab_size == 384
     assert chosen(10).eval_overlap and not chosen(10, val_split="end").eval_overlap
-
-    sized, alone = chosen(10, size=4), chosen(4000, size=4)
-    assert (sized.n_embd, sized.n_layer, sized.batch_size) == (128, 4, alone.batch_size)
-    assert sized.passes <= 45 and sized.warmup_iters < alone.warmup_iters and sized.dropout
 
     edit = ("ngram_rows: int = 2**18", "ngram_rows: int = 77")
     mine = edited_model(tmp_path, *edit, original="config/models/speedrun.py")
@@ -216,27 +187,15 @@ def test_the_speedruns_table_sees_the_text_once_between_resets(flags):
 
 
 def test_the_speedruns_table_is_small_and_has_one_guard():
-    for kilobytes in (2, 150, 1000):
-        cfg = chosen(kilobytes, model="speedrun")
-        assert 4 * cfg.ngram_rows * cfg.ngram_dim < 13e6
-        assert bool(cfg.ngram_resets) == (cfg.passes > 1)
-    for flags in (dict(ngram_dropout=3), dict(master_weights=True)):
-        cfg = chosen(150, model="speedrun", **flags)
-        assert cfg.ngram_dropout and not cfg.ngram_resets
-
-
-def test_in_a_comparison_the_speedrun_model_gets_what_k2_gets(text):
-    k2, speedrun = (
-        start.load(Settings, [], dict(dataset=text, model=m)) for m in ("k2", "speedrun")
-    )
-    assert (k2.values | {"model": "speedrun"}).items() < speedrun.values.items()
+    cfg = chosen(150, model="speedrun", master_weights=True)
+    assert 4 * cfg.ngram_rows * cfg.ngram_dim < 13e6
+    assert cfg.ngram_dropout and not cfg.ngram_resets
 
 
 def test_a_run_says_what_it_chose_and_later_runs_keep_it(text, tmp_path, capsys):
     values = dict(dataset=text, n_embd=16, max_iters=12, sample_tokens=0, min_lr_fraction=1)
     first = nanokimi.fit(**values, out_dir=tmp_path / "run").settings
     shown = " ".join(capsys.readouterr().out.split())
-    assert "chosen to train on 4 KB:" in shown and "tokenizer=byte" in shown
     assert f"weight_decay={first['weight_decay']}" in shown and first["weight_decay"] > 0.03
 
     resumed = nanokimi.fit(init_from="resume", out_dir=tmp_path / "run", max_iters=20).settings

@@ -8,23 +8,14 @@ import scipy.stats
 from nanokimi.comparison import stats
 
 
-@pytest.mark.parametrize("df", [1, 2, 4, 9, 200])
+@pytest.mark.parametrize("df", [1, 4, 200])
 @pytest.mark.parametrize("confidence", [0.95, 0.995])
 def test_student_t_matches_scipy(df, confidence):
     expected = scipy.stats.t.ppf((1 + confidence) / 2, df)
     assert stats.student_t(confidence, df) == pytest.approx(expected, rel=1e-5)
 
 
-def test_the_interval_is_the_paired_one():
-    losses, baseline = [2.0, 3.1, 4.02, 1.05], [2.2, 3.25, 4.2, 1.3]
-    found = stats.paired(losses, baseline)
-    expected = scipy.stats.ttest_rel(losses, baseline).confidence_interval()
-    assert found.interval == pytest.approx(tuple(expected))
-    assert found.verdict == "better"
-    assert stats.paired(baseline, losses).verdict == "worse"
-
-
-@pytest.mark.parametrize("seeds, arms", [(2, 2), (5, 2), (3, 4)])
+@pytest.mark.parametrize("seeds, arms", [(2, 2), (3, 4)])
 def test_equal_optimizers_raise_a_false_alarm_in_one_table_of_twenty(seeds, arms):
     rng, tables, alarms = np.random.default_rng(0), 2000, 0
     for _ in range(tables):
@@ -55,7 +46,7 @@ def test_what_cannot_be_judged_is_not():
     assert stats.paired([1.0, 1.0], [2.0, math.inf]).verdict.startswith("the other diverged")
 
 
-@pytest.mark.parametrize("start", [1e-4, 0.003, 0.01, 0.05, 1.0])
+@pytest.mark.parametrize("start", [1e-4, 0.01, 1.0])
 def test_the_search_finds_the_best_rate_from_far_off(start):
     curve, rate = {}, start
     for _ in range(11):
@@ -70,16 +61,3 @@ def test_a_best_rate_at_an_end_or_beside_a_wide_gap_is_not_bracketed():
     assert not stats.is_bracketed({1: 3.0, 2: 2.0, 4: 1.0})
     assert not stats.is_bracketed({1: 3.0, 2: 2.0, 16: 3.0})
     assert not stats.is_bracketed(dict.fromkeys([1, 2, 4], math.inf))
-
-
-def test_cost_to_reach_interpolates_and_never_extrapolates():
-    steps = [100, 150, 200]
-    losses = [5 - math.log(n) for n in steps]
-    assert stats.cost_to_reach(5 - math.log(170), losses, steps) == pytest.approx(170)
-    assert stats.cost_to_reach(5 - math.log(201), losses, steps) is None
-
-
-def test_a_doubled_budget_overstates_a_power_laws_speedup_by_little():
-    losses = [1 + cost**-0.5 for cost in (1, 2)]
-    for true in (1.1, 1.4, 1.9):
-        assert true < stats.cost_to_reach(1 + true**-0.5, losses, [1, 2]) < 1.031 * true

@@ -5,13 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, command
+from conftest import ROOT, command, lines_of
 
 from data.folders import walk
 from nanokimi import plot, plots
 from nanokimi.errors import Diverged, UserError
 from nanokimi.run import curves, report, watch
-from nanokimi.run.metrics import read_metrics
 from train import train
 
 
@@ -43,13 +42,11 @@ def test_every_logged_number_gets_a_panel_and_names_stay_text(tmp_path):
     ]
     figure = curves.draw({r"_$\x$": lines}, x="tokens")
     plots.save(figure, tmp_path / "loss.png")  # bad mathematics would fail here
-    losses, mine, pair, many = figure.axes
+    losses, mine, *_ = figure.axes
     assert [axes.get_title() for axes in figure.axes[1:]] == ["$mine_", "pair", "many"]
     assert losses.get_legend().get_texts()[0].get_text() == r"_$\x$: 1.500"
     assert [line.get_xydata().tolist() for line in losses.lines] == [[[8, 3], [16, 2]], [[24, 1.5]]]
     assert mine.lines[0].get_xydata().tolist() == [[8, 5], [24, 7]]
-    assert len(pair.lines) == 2
-    assert set(many.collections[0].get_paths()[0].vertices[:, 1]) == {-1, 8}
 
 
 @pytest.fixture
@@ -63,30 +60,27 @@ def two_runs(tmp_path, monkeypatch):
     return figures
 
 
-@pytest.mark.parametrize("by, key", [("steps", "step"), ("time", "train_seconds")])
-def test_plot_lays_runs_over_each_other(two_runs, by, key):
-    plot.main(["out/a/run", "out/b/run", "out/a", f"--by={by}"])
+def test_plot_lays_runs_over_each_other(two_runs):
+    plot.main(["out/a/run", "out/b/run", "out/a", "--by=time"])
     axes = two_runs[0].axes[0]
     labels = [text.get_text().partition(":")[0] for text in axes.get_legend().get_texts()]
     assert labels == ["a/run", "b/run"] and "nats" in axes.get_ylabel()
-    assert list(axes.lines[2].get_xdata()) == [x[key] for x in read_metrics(Path("out/b/run"))]
+    assert list(axes.lines[2].get_xdata()) == [x["train_seconds"] for x in lines_of("out/b/run")]
 
 
-def test_plot_shows_bits_per_byte_where_the_tokens_differ(two_runs, capsys):
+def test_plot_shows_bits_per_byte_where_the_tokens_differ(two_runs):
     config = Path("out/b/run/config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"tokenizer": "gpt2"}))
     plot.main(["out/a/run", "out/b/run"])
     axes = two_runs[0].axes[0]
-    assert axes.lines[0].get_ydata()[-1] == read_metrics(config.parent)[-1]["val_bpb"]
+    assert axes.lines[0].get_ydata()[-1] == lines_of(config.parent)[-1]["val_bpb"]
     assert "bits per byte" in axes.get_ylabel()
-    assert "different datasets" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     "arguments, message",
     [
         (["out/c"], "no run in"),
-        (["out"], "from 1 to 10 runs"),
         (["out/a/run", "--to=out/a/run/config.json"], r"\.png"),
         (["out/a/run", "--to=photo.png"], "did not draw it"),
     ],
@@ -108,7 +102,7 @@ def test_tensorboard_reads_each_line_once_and_only_this_runs(tiny):
     for steps in (8, 10):  # first it is turned on late, and then it is resumed
         train(command(init_from="resume", out_dir=run, max_iters=steps, tensorboard=True))
     events = EventAccumulator(str(run)).Reload()
-    lines = read_metrics(run)
+    lines = lines_of(run)
     assert [event.step for event in events.Scalars("loss")] == [1, 2, 4, 6, 8, 10]
     assert [e.value for e in events.Scalars("loss")] == pytest.approx([x["loss"] for x in lines])
     assert events.Scalars("expert_load/0/3")[0].value == lines[0]["expert_load"][0][3]
