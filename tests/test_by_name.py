@@ -65,7 +65,7 @@ class Unruly(Plain):
         assert state.setdefault("ids", torch.arange(2)).dtype == torch.int64
         state.setdefault("recent", collections.deque(maxlen=2)).append(p.data)
         drift = p.data - state["recent"][0] + 0.01 * (state["start"] - p.data)
-        p.data = p.data + 0.5 * drift - group["lr"] * p.grad / (1 + self.count % 3)
+        p.data = p.data + 0.5 * drift - group["lr"] * p.grad / (1 + self.count / 10)
         p.grad = None
     def state_dict(self):
         return super().state_dict() | {"own": {"pickled": pickle.dumps(1)}}

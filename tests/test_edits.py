@@ -22,6 +22,7 @@ from conftest import (
     python,
     write,
 )
+from safetensors.torch import load_file
 from test_tour import block, section
 
 import nanokimi
@@ -55,6 +56,14 @@ def test_a_subclasss_defaults_act_as_their_flags(fit):
 def test_a_copy_may_rename_muon(fit):
     mine = write("mine.py", (ROOT / "optimizer.py").read_text().replace("Muon", "Mine"))
     assert_same_weights(fit(optimizer=mine), fit())
+
+
+def test_an_edit_to_a_loaded_models_weights_is_exported(fit):
+    trained = fit()
+    trained.model.embed.weight.data *= 2
+    trained.export("exported")
+    written = load_file("exported/model.safetensors")["model.embed_tokens.weight"]
+    assert torch.equal(written, trained.model.embed.weight)
 
 
 def test_what_overrides_an_edited_default_is_named(fit, tmp_path, capsys):
@@ -116,6 +125,11 @@ def test_a_plug_ins_local_files_are_kept_and_run_again_after_an_edit(tmp_path):
     for name, total in [("parts/c.py", 114), ("late.py", 214)]:
         (tmp_path / name).write_text(FILES[name].replace("1", "2"))
         assert loader.load(tmp_path / "mine.py").total() == total
+
+
+def test_a_file_beside_a_plug_in_never_hides_the_standard_library(tmp_path):
+    write(tmp_path / "math.py", "pi = 3")
+    assert loader.load(write(tmp_path / "mine.py", "from math import pi")).pi > 3.14
 
 
 def test_a_config_files_imports_are_read_anew(tmp_path):

@@ -95,12 +95,13 @@ def train_until_killed(cfg, in_save, n_calls):
 def test_kills_during_steps_and_saves_change_nothing(tiny):
     shared = dict(dropout=0.1, log_interval=1, eval_interval=3, checkpoint_interval=2, max_iters=10)
     straight, killed = tiny("straight", **shared), tiny("killed", **shared)
-    for number, moment in enumerate([(True, 1), (False, 3), (True, 2)]):
+    for number, (in_save, n_calls) in enumerate([(True, 1), (False, 3), (True, 2)]):
         cfg = killed.replace(init_from="resume") if number else killed
-        child = forkserver().Process(target=train_until_killed, args=(cfg, *moment))
+        child = forkserver().Process(target=train_until_killed, args=(cfg, in_save, n_calls))
         child.start()
         child.join()
         assert child.exitcode == -signal.SIGKILL
+        assert folder.draft_folder(Path(killed.out_dir)).exists() == in_save
     train(straight), train(killed.replace(init_from="resume"))
     assert_same_run(straight, killed)
 
@@ -270,6 +271,15 @@ def test_a_run_can_be_loaded_while_it_replaces_its_checkpoints(cfg, monkeypatch)
     assert steps(cfg) == [12]
 
 
+def test_loading_gives_up_on_a_run_that_always_saves_first(cfg, monkeypatch):
+    def replaced(_):
+        raise checkpoint.Replaced
+
+    monkeypatch.setattr(checkpoint.Checkpoint, "weights", replaced)
+    with pytest.raises(UserError, match="raise its checkpoint_interval"):
+        nanokimi.load(cfg.out_dir)
+
+
 def test_fine_tuning_starts_from_the_same_weights_on_the_text_read_the_same_way(tmp_path):
     records = [{"text": "SHOUT " * 9, "body": f"é {n} and {n + 1}"} for n in range(99)]
     lines = [json.dumps(record, ensure_ascii=False) for record in records]
@@ -400,6 +410,21 @@ def test_a_users_files_in_a_run_outlive_resuming_and_overwriting(cfg):
     resume(cfg, max_iters=7)
     train(cfg.replace(overwrite=True))
     assert list(contents(cfg.out_dir).values()).count(b"precious") == 3
+
+
+def test_the_newest_run_is_found_after_a_killed_overwrite(cfg, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    killed = shutil.copytree(cfg.out_dir, "out/killed")
+    Path(killed, "config.json").rename(Path(killed, ".overwritten-config.json"))  # its first move
+    assert checkpoint.find("").step == 6
+
+
+def test_overwriting_leaves_no_page_of_the_old_run(fit):
+    page = Path("run/inspect.html")
+    fit(out_dir="run").inspect(to=page)
+    assert page.exists()
+    fit(out_dir="run", overwrite=True)
+    assert not page.exists()
 
 
 def test_what_a_user_adds_after_a_killed_overwrite_is_kept(cfg, tmp_path):

@@ -49,6 +49,12 @@ def test_it_learns_and_reports(tiny, capsys):
     assert f"{total:,} parameters, {total - (4 - 2) * 3 * 32 * 16:,} active" in out
 
 
+@pytest.mark.parametrize("size", [3, 4])
+def test_a_size_beyond_the_fitted_ones_is_called_extrapolated(tiny, capsys, size):
+    train(tiny(size=size, max_iters=0, quiet=False))
+    assert ("extrapolated" in capsys.readouterr().out) == (size == 4)
+
+
 def test_the_last_evaluation_covers_the_whole_split(tiny):
     cfg = tiny(eval_tokens=20, eval_interval=2, eval_overlap=False, tokenizer="bpe", vocab_size=280)
     result = train(cfg)
