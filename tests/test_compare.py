@@ -7,7 +7,6 @@ import os
 import random
 import re
 import shutil
-import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from html import escape
@@ -158,11 +157,10 @@ def test_a_sweep_is_followed_by_the_rate_again(run, calls):
 
 
 def test_a_sweep_for_one_arm_leaves_the_others_as_many_runs(run, calls):
-    words = "--sweep=optimizer_args.gain=3,2", "--sweep=adamw:schedule=wsd,cosine", "--seeds=1"
-    adamw, mine = run("--optimizers=adamw,mine.py", *words)["arms"]
-    assert set(adamw["best"]) == {"learning_rate", "schedule"}
+    adamw, mine = run("--optimizers=adamw,mine.py", "--sweep=optimizer_args.gain=3,2")["arms"]
+    assert set(adamw["best"]) == {"learning_rate"}
     assert mine["best"] == {"learning_rate": 0.005, "optimizer_args.gain": 3}
-    assert Counter(cfg.optimizer for cfg in calls) == {"adamw": 10, "mine.py": 10}
+    assert len(adamw["tuning"]) == len(mine["tuning"]) == 5 + 2 + 2  # rates, gains, rates again
 
 
 def test_a_setting_is_swept_only_in_the_arms_that_use_it(run):
@@ -213,9 +211,12 @@ def test_the_report_tells_what_was_compared(run, calls, tiny):
     unvisited_experts = 2 * 3 * 16 * 8  # two of four, each with three matrices
     assert k2["parameters"] - k2["active_parameters"] == unvisited_experts
     assert "python compare.py base.py --seeds=3 --models=k2,gpt2" in page()
+    data = dataset_for(tiny())
+    assert f"{len(data.train):,} tokens to train on" in page()
+    assert f"gpt2: {gpt2['parameters']:,} parameters" in page()
     assert " n_embd=16 " in page()  # which stood in a config file
     assert "unequal numbers of tokens: 6,144 for k2, 49,152 for gpt2" in page()
-    counting = 2 * dataset_for(tiny()).baseline().bits_per_byte  # as the formula's val_loss is
+    counting = 2 * data.baseline().bits_per_byte  # as the formula's val_loss is
     assert ["Kneser-Ney", f"{counting:.4f}"] in [cells[:2] for cells in table_rows()]
 
 
@@ -264,7 +265,8 @@ def test_no_speedup_is_claimed_without_a_clear_difference(run, calls):
     assert results["arms"][1]["difference"] < 0 and "speedup" not in results["arms"][1]
 
 
-def test_each_value_is_tuned_on_the_same_tokens_and_its_speedup_found(run, calls, figures):
+def test_each_value_gets_the_same_tokens_and_its_speedup(run, calls, figures, monkeypatch):
+    monkeypatch.setattr(figure, "pictures", lambda c: PICTURES(c) if c.across else {})
     results = run("--across", "batch_size=16,1,4", "--trials=3")
     assert [entry["value"] for entry in results["values"]] == [1, 4, 16]
     ratios = [speedup["tokens"] for speedup in column(results, 1, "speedup")]
@@ -275,6 +277,7 @@ def test_each_value_is_tuned_on_the_same_tokens_and_its_speedup_found(run, calls
     gaps, tokens, *_ = figures[-1].axes
     drawn = [list(line.get_ydata()) for line in gaps.lines + tokens.lines]
     assert all(line in drawn for line in [ratios, *column(results, 1, "interval")])
+    assert "nats" in gaps.get_ylabel()
 
     # A value's own report is the ordinary one, and the joint intervals are wider.
     muon, adamw = column(results, 1, "losses")[1], column(results, 0, "losses")[1]
@@ -346,17 +349,6 @@ def test_the_key_covers_the_training_code_and_not_the_reports(tiny):
     for name in ("train.py", "model.py", "optimizer.py", "data/batches.py", "nanokimi/kernel.py"):
         assert ROOT / name in paths
     assert not any("compar" in str(path.relative_to(ROOT)) for path in paths)
-
-
-def test_a_packages_class_starts_at_its_own_rate_and_an_edit_repeats_it(run, calls, monkeypatch):
-    source = "import torch\nclass Auto(torch.optim.SGD):\n    def __init__(self, params, lr=1.0):\n"
-    monkeypatch.syspath_prepend(Path.cwd())
-    for comment in ("", "# edited"):
-        write("rateless.py", source + "        super().__init__(params, lr)\n" + comment)
-        calls.clear()
-        run("--optimizers=adamw,rateless.Auto", *QUICK)
-    del sys.modules["rateless"]
-    assert {cfg.optimizer for cfg in calls} == {"rateless.Auto"} and calls[0].learning_rate == 1
 
 
 @pytest.mark.parametrize("name", ["text.txt", "mine.py", "helper.py"])

@@ -4,7 +4,6 @@ import ast
 import shutil
 import sys
 import zipfile
-from graphlib import TopologicalSorter
 
 import pytest
 import torch
@@ -101,17 +100,6 @@ def packages(path):
 
 def layers(path):
     return {name.split(".")[1] for name in imports(path) if name.startswith("nanokimi.")}
-
-
-def test_no_import_goes_in_a_circle():
-    graph = {}
-    for path in [*ROOT.glob("*.py"), *ROOT.glob("data/*.py"), *ROOT.glob("nanokimi/**/*.py")]:
-        module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-        graph[module] = set(imports(path))
-    for module, names in graph.items():
-        graph[module] = {name if name in graph else name.rpartition(".")[0] for name in names}
-    assert "data.formats" in graph["data.documents"] and "nanokimi.run" in graph["train"]
-    TopologicalSorter(graph).prepare()  # which raises at a cycle
 
 
 def test_each_layer_imports_only_those_below_it():

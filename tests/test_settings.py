@@ -117,11 +117,12 @@ def test_any_flag_is_taken_at_its_type_or_refused_cleanly(values):
         assert all(type(cfg.values[name]) is type(x) for name, x in DEFAULTS.values.items())
 
 
-def test_help_lists_every_setting_with_its_default(capsys):
+def test_help_gives_every_setting_its_default_and_a_meaning(capsys):
     with pytest.raises(SystemExit):
         script_here("train.py", "--help")
-    shown = capsys.readouterr().out.split()
-    assert all(f"--{name}={value}" in shown for name, (_, value, _) in DEFAULTS.schema.items())
+    shown = "".join(capsys.readouterr().out.split())
+    for name, (_, default, meaning) in DEFAULTS.schema.items():
+        assert meaning and f"--{name}={default}{meaning}".replace(" ", "") in shown
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "config").glob("*.py")), ids=lambda p: p.name)

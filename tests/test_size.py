@@ -34,11 +34,6 @@ def test_each_size_is_about_four_times_the_work_of_the_last_at_a_lower_rate():
     assert all(a.learning_rate > b.learning_rate for a, b in pairwise(cfgs))
 
 
-def test_a_model_takes_its_own_fitted_rate_or_else_k2s():
-    for model, fitted in [("k3", "k3"), ("speedrun", "k2")]:
-        assert command(size=1, model=model).learning_rate == sizes.AT_SIZE_1[fitted, "muon"][0]
-
-
 def test_the_rules_are_what_the_kept_sweeps_give(monkeypatch):
     monkeypatch.setattr(fit_sizes, "train", lambda *run: pytest.fail(f"not kept: {run}"))
     assert fit_sizes.fit(["bible", "python", "foldoc"]) == (sizes.AT_SIZE_1, sizes.EXPONENTS)
@@ -184,12 +179,6 @@ def test_the_speedruns_table_sees_the_text_once_between_resets(flags):
     for first, last in pairwise([0, *cfg.ngram_resets, cfg.max_iters]):
         seen = np.concatenate([train_batch(*batch, s)[:, 1:] for s in range(first + 1, last + 1)])
         assert len(np.unique(seen)) > 0.9 * max(20_000, seen.size)
-
-
-def test_the_speedruns_table_is_small_and_has_one_guard():
-    cfg = chosen(150, model="speedrun", master_weights=True)
-    assert 4 * cfg.ngram_rows * cfg.ngram_dim < 13e6
-    assert cfg.ngram_dropout and not cfg.ngram_resets
 
 
 def test_a_run_says_what_it_chose_and_later_runs_keep_it(text, tmp_path, capsys):

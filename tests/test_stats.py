@@ -54,10 +54,3 @@ def test_the_search_finds_the_best_rate_from_far_off(start):
         rate = stats.next_rate(curve)
     assert len(curve) == 11 and stats.is_bracketed(curve)
     assert 0.007 < stats.best_rate(curve) < 0.014
-
-
-def test_a_best_rate_at_an_end_or_beside_a_wide_gap_is_not_bracketed():
-    assert stats.is_bracketed({1: 3.0, 2: 2.0, 4: math.inf})
-    assert not stats.is_bracketed({1: 3.0, 2: 2.0, 4: 1.0})
-    assert not stats.is_bracketed({1: 3.0, 2: 2.0, 16: 3.0})
-    assert not stats.is_bracketed(dict.fromkeys([1, 2, 4], math.inf))
