@@ -179,10 +179,13 @@ def test_what_follows_a_small_text_is_the_same_for_all_arms(run, text):
 
 
 @pytest.mark.parametrize("kind, ours", [("model", "k2"), ("optimizer", "muon")])
-def test_an_unedited_copy_gets_the_settings_of_the_original(run, text, kind, ours):
+def test_an_unedited_copy_is_identical_to_the_original(run, text, monkeypatch, kind, ours):
+    monkeypatch.setattr(compare, "EXTRA_TRIALS", 0)
     shutil.copy(ROOT / f"{kind}.py", "mine.py")
-    original, copy = arms_of([f"--{kind}s={ours},mine.py", f"--dataset={text}"])
-    assert copy.cfg.values | {kind: ours} == original.cfg.values
+    words = flags(dataset=text, n_embd=16, batch_size=2, max_iters=3, warmup_iters=1)
+    results = compare.compare([f"--{kind}s={ours},mine.py", *words, *QUICK])
+    assert results["arms"][1]["verdict"] == "identical"
+    assert list(results["unequal_settings"]) == [kind]
 
 
 def test_an_edited_default_wins_over_the_default_config(text, tmp_path):

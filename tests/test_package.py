@@ -4,6 +4,7 @@ import ast
 import shutil
 import sys
 import zipfile
+from graphlib import TopologicalSorter
 
 import pytest
 import torch
@@ -111,6 +112,18 @@ def test_each_layer_imports_only_those_below_it():
             allowed.add("api")
         used = layers(path) | (packages(path) & {"train", "sample", "compare", "bench"})
         assert used <= allowed, path
+
+
+def test_no_import_goes_in_a_circle():
+    paths = [*ROOT.glob("*.py"), *ROOT.glob("data/*.py"), *ROOT.glob("nanokimi/**/*.py")]
+    dotted = (".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths)
+    modules = {name.removesuffix(".__init__"): path for name, path in zip(dotted, paths)}
+    graph = {}
+    for module, path in modules.items():
+        names = {name if name in modules else name.rpartition(".")[0] for name in imports(path)}
+        graph[module] = names & modules.keys()
+    assert "data.formats" in graph["data.documents"] and "nanokimi.run" in graph["train"]
+    TopologicalSorter(graph).prepare()  # which raises at a cycle
 
 
 def test_the_files_that_work_alone_import_little():
