@@ -194,7 +194,7 @@ def root_records(root: object, field: str, where: str, skipped: Counter[str]) ->
             return own
     whole = text_of(root, field, where) or ""  # a transcript has its segments beside it
     inner = records_in(rest, "", field, where, skipped)
-    return [root, *(x for x in inner if (text_of(x, field, where) or "") not in whole)]
+    return [whole, *(x for x in inner if (text_of(x, field, where) or "") not in whole)]
 
 
 def records_in(

@@ -10,7 +10,8 @@ import chardet
 
 from nanokimi.errors import UserError
 
-BLOCK = 1 << 20  # bytes
+BLOCK = 1024  # bytes
+SAMPLE = 2 << 20  # as many as chardet gets
 
 
 class Binary(UserError):
@@ -35,16 +36,17 @@ def detect_encoding(file: IO[bytes], path: Path, named: str = "auto") -> str:
             f"Python has loaded chardet {chardet.__version__}, which is too old: "
             "pip install -U chardet, then restart Python or the notebook's runtime"
         )
-    # Encodings differ only beyond ASCII, so chardet gets the first blocks that go beyond it.
+    opening = file.read(SAMPLE)
+    file.seek(0)
+    # Encodings differ only beyond ASCII, so chardet starts at the first block that goes beyond it.
     blocks = iter(lambda: file.read(BLOCK), b"")
-    sample = next((block for block in blocks if not block.isascii()), b"") + file.read(BLOCK)
+    sample = next((block for block in blocks if not block.isascii()), b"") + file.read(SAMPLE)
     file.seek(0)
-    sample = sample or file.read(BLOCK)
-    file.seek(0)
-    encoding = chardet.detect(sample, max_bytes=2 * BLOCK, prefer_superset=True)["encoding"]
+    sample = sample or opening
+    encoding = chardet.detect(sample, max_bytes=SAMPLE, prefer_superset=True)["encoding"]
 
     # A compiled or pickled string reads as text, but for the zeros in its header.
-    if encoding is None or sample[:1024].decode(encoding, "replace").count("\0") > 1:
+    if encoding is None or opening[:BLOCK].decode(encoding, "replace").count("\0") > 1:
         raise Binary(
             f"{path} is binary, not text. Unpack it, or save it as plain text or CSV; "
             "if it is text already, give its --encoding, such as utf-8."

@@ -109,7 +109,7 @@ def test_memory_does_not_grow_with_the_file(monkeypatch, name):
     monkeypatch.setattr("data.split.MOST_CANDIDATES", 50_000)
     monkeypatch.setattr("data.split.MOST_SHUFFLED", 100_000)
     monkeypatch.setattr("data.split.MAX_VAL", 20_000)
-    monkeypatch.setattr("nanokimi.decoding.BLOCK", 10_000)
+    monkeypatch.setattr("nanokimi.decoding.SAMPLE", 20_000)
 
     def peak(n_records):
         texts = [f"{random.Random(i).random()} " * 100 for i in range(n_records)]

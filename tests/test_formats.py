@@ -115,6 +115,7 @@ READINGS = {  # a file's content, and its documents
     "by key.json": ({"7": {"text": "a"}, "8": {"text": "b"}}, "ab"),
     "entities.json": ([{"text": x, "entities": [{"text": x}]} for x in "ab"], "ab"),
     "segments.json": ({"text": "a b", "segments": [{"text": "a"}, {"text": " b"}]}, ["a b"]),
+    "thread.json": (THREAD, "ab"),
     "telegram.json": ({"name": "B", "messages": SPANS}, ["ab", "c"]),
     "unpacked by a browser.jsonl.gz": ('{"text": "a"}\n{"text": "b"}', "ab"),
     "joined.ndjson": ('{"text": "a\\r\\nb"}\n \n\ufeff{"text": "c\td"}', ["a\nb", "c\td"]),
@@ -128,6 +129,7 @@ READINGS = {  # a file's content, and its documents
     "null beside a chat.parquet": (parquet(A_CHAT), ["a", "user: b"]),
     "unquoted.tsv": ('id\ttext\n1\t"Hi," she said\n2\t"Well\n', ['"Hi," she said', '"Well']),
     "stray quotes.tsv": ('id\ttext\n1\t"a\n2\tb\n3\t12"\n', ['"a', "b", '12"']),
+    "trailing commas.csv": ("id,text\n\n1,a,\n\n2,b,\n\n", "ab"),
     "spaced.csv": ('id, text\n1, "a, b"\n2, c\n', ["a, b", "c"]),
     "long.csv": (f"id,text\n1,{LONG}\n", [LONG]),
     "title.csv": ("Report,2024\nid,text\n1,a\n2,b\n", "ab"),
@@ -157,15 +159,6 @@ def test_the_text_is_found_wherever_a_file_keeps_it(tmp_path, name):
 def test_what_is_left_out_is_counted(tmp_path, content, left_out):
     path = write(tmp_path / "a.json", json.dumps(content))
     assert documents(path) == ["a"] and skipped(path) == left_out
-
-
-def test_the_replies_in_a_single_thread_are_read(tmp_path):
-    assert documents(write(tmp_path / "a.json", json.dumps(THREAD))) == ["a", "b"]
-
-
-@pytest.mark.xfail(reason="they are counted as nested in the thread too", strict=True)
-def test_replies_that_are_read_are_not_counted_as_left_out(tmp_path):
-    assert not skipped(write(tmp_path / "a.json", json.dumps(THREAD)))
 
 
 SIDE_FILES = {

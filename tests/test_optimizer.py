@@ -198,6 +198,7 @@ def test_muon_gets_kimis_hidden_matrices_and_nothing_with_a_row_for_each_token(v
     assert routes(model) == expected | {"embed.weight": "adamw", "head.weight": "adamw"}
     hidden = muons(model)
     model.second = nn.Linear(64, vocab_size)
+    model.third = nn.Linear(64, vocab_size)
     model.deep = nn.ModuleList([nn.Sequential(nn.Linear(64, 64), nn.Linear(64, vocab_size))])
     model.positions = nn.Parameter(torch.ones(64, 64))
     model.blocks[0].position_embeddings = nn.Parameter(torch.ones(1, 5, 64))

@@ -51,10 +51,7 @@ def test_any_unicode_file_reads_as_the_clean_one(tmp_path, text, encoding):
         assert documents(write(tmp_path / "a.jsonl", record.encode(encoding))) == [text]
 
 
-FAULT = pytest.mark.xfail(reason="chardet judges by the ASCII that opens the block", strict=True)
-
-
-@pytest.mark.parametrize("padding", [0, 3 << 20, pytest.param(60_000, marks=FAULT)])
+@pytest.mark.parametrize("padding", [0, 1000, 60_000, 3 << 20])
 def test_an_older_encoding_needs_no_flag_however_late_it_shows(tmp_path, padding):
     for encoding, line in LEGACY.items():
         text = "plain words\n" * (padding // 12) + line * 30
