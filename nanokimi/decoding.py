@@ -36,17 +36,18 @@ def detect_encoding(file: IO[bytes], path: Path, named: str = "auto") -> str:
             f"Python has loaded chardet {chardet.__version__}, which is too old: "
             "pip install -U chardet, then restart Python or the notebook's runtime"
         )
-    opening = file.read(SAMPLE)
+    opening = file.read(BLOCK)
     file.seek(0)
-    # Encodings differ only beyond ASCII, so chardet starts at the first block that goes beyond it.
+    # Encodings differ only beyond ASCII, and chardet judges by the start of what it gets.
     blocks = iter(lambda: file.read(BLOCK), b"")
-    sample = next((block for block in blocks if not block.isascii()), b"") + file.read(SAMPLE)
+    first = next((n for n, block in enumerate(blocks) if not block.isascii()), 0)
+    file.seek(BLOCK * max(0, first - 1))  # the block before it tells the language
+    sample = file.read(SAMPLE)
     file.seek(0)
-    sample = sample or opening
     encoding = chardet.detect(sample, max_bytes=SAMPLE, prefer_superset=True)["encoding"]
 
     # A compiled or pickled string reads as text, but for the zeros in its header.
-    if encoding is None or opening[:BLOCK].decode(encoding, "replace").count("\0") > 1:
+    if encoding is None or opening.decode(encoding, "replace").count("\0") > 1:
         raise Binary(
             f"{path} is binary, not text. Unpack it, or save it as plain text or CSV; "
             "if it is text already, give its --encoding, such as utf-8."

@@ -58,6 +58,11 @@ def test_an_older_encoding_needs_no_flag_however_late_it_shows(tmp_path, padding
         assert documents(write(tmp_path / "old.txt", text.encode(encoding))) == [text]
 
 
+def test_one_accent_at_the_end_is_read_in_the_language_before_it(tmp_path):
+    text = "It was the best of times, and the worst of them.\n" * 627 + "naïve\n"
+    assert documents(write(tmp_path / "old.txt", text.encode("cp1252"))) == [text]
+
+
 @pytest.mark.parametrize(
     "text, encoding", [("\x1b[1mbold\x1b[0m\0", "utf-8"), ("天地玄黄宇宙洪荒", "utf-16-le")]
 )
