@@ -209,7 +209,7 @@ def test_every_pair_is_judged_and_the_intervals_hold_together(run, calls):
     assert "mine has the lowest loss: it is better than adamw, and is not clearly" in page()
 
 
-def test_the_report_tells_what_was_compared(run, calls, tiny):
+def test_the_report_tells_what_was_compared(run, calls, tiny, capsys):
     k2, gpt2 = run("--models=k2,gpt2", "--sweep=gpt2:batch_size=4,32", *QUICK)["arms"]
     unvisited_experts = 2 * 3 * 16 * 8  # two of four, each with three matrices
     assert k2["parameters"] - k2["active_parameters"] == unvisited_experts
@@ -217,6 +217,7 @@ def test_the_report_tells_what_was_compared(run, calls, tiny):
     data = dataset_for(tiny())
     assert f"{len(data.train):,} tokens to train on" in page()
     assert f"gpt2: {gpt2['parameters']:,} parameters" in page()
+    assert "tokenizer: char" in capsys.readouterr().out
     assert " n_embd=16 " in page()  # which stood in a config file
     assert "unequal numbers of tokens: 6,144 for k2, 49,152 for gpt2" in page()
     counting = 2 * data.baseline().bits_per_byte  # as the formula's val_loss is

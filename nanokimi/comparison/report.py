@@ -42,6 +42,10 @@ def publish(comparison: Comparison, out_dir: Path) -> dict:
             save(replace(comparison, tables=[table], across=""), out_dir / folder.name_for(table))
     record = save(comparison, out_dir)
 
+    facts = setup.facts(comparison)
+    print()
+    for name in ("text", "tokenizer", "model", "a run"):
+        print(text.for_terminal(f"{name}: {facts[name]}"))
     blocks = [headline(comparison), *outcome(comparison)]
     blocks += [rows(comparison, cost_rows), timing(comparison)]
     for block in [*blocks, f"See {out_dir / 'report.md'} and {out_dir / 'compare.png'}"]:
@@ -150,9 +154,14 @@ def outcome(comparison: Comparison) -> list[Block]:
         f"{counted(len(baseline.finals), 'fresh seed')}. Differences are paired by seed, and all "
         "their intervals hold together with 95% confidence."
     )
+    remark = dataset_of(baseline.cfg).baseline().remark
+    limits = f" ({remark})" if remark else ""
+    blocks.append(f"Kneser-Ney is no network: it only counts the text's byte n-grams{limits}.")
     if len(table.arms) > 2:
-        blocks.append("Every pair, with the seeds that would settle an unclear one of that size:")
-        blocks.append(rows(comparison, pair_rows))
+        pairs = rows(comparison, pair_rows)
+        has_seeds = any(pair["seeds"] for pair in pairs)
+        about = ", with the seeds that would settle an unclear one of that size"
+        blocks += [f"Every pair{about if has_seeds else ''}:", pairs]
     for table in comparison.tables:
         at = f" at {table.label}" if comparison.across else ""
         blocks += [f"Warning{at}: {warning}" for warning in warnings(table)]
@@ -225,9 +234,6 @@ def explanations(comparison: Comparison) -> Iterator[str]:
             f"Tokens: how many times as many {baseline.name} needs to reach that loss, "
             "interpolated between its tuned runs of other lengths. It has no interval."
         )
-    remark = dataset_of(baseline.cfg).baseline().remark
-    limits = f" ({remark})" if remark else ""
-    yield f"Kneser-Ney is no network: it only counts the byte n-grams of the training text{limits}."
 
 
 def timing(comparison: Comparison) -> str:
@@ -251,7 +257,7 @@ def timing(comparison: Comparison) -> str:
 def rows(comparison: Comparison, of: Callable[[Table, Comparison], Iterator[Row]]) -> list[Row]:
     """Those of every table. Under --across, a first column says which value it is."""
     return [
-        {"at": str(table.value) if comparison.across and i == 0 else ""} | row
+        {f"at {comparison.across}": str(table.value) if comparison.across and i == 0 else ""} | row
         for table in comparison.tables
         for i, row in enumerate(of(table, comparison))
     ]
@@ -284,7 +290,7 @@ def cost_rows(table: Table, comparison: Comparison) -> Iterator[Row]:
             "parameters": f"{arm.parameters[0]:,}" if models_differ else "",
             "active": f"{arm.parameters[1]:,}" if models_differ else "",
             "ms per step": "" if arm.has_diverged else time_cell(arm),
-            "state MB": "" if arm.has_diverged else f"{arm.optimizer_bytes / 1e6:.2f}",
+            "optimizer MB": "" if arm.has_diverged else f"{arm.optimizer_bytes / 1e6:.2f}",
             "tuning runs": str(len(arm.tuning)),
             "winner": "none" if arm.always_diverged else winner,
         }
