@@ -42,7 +42,7 @@ def connect(backend: str) -> "dist.ProcessGroup":
         dist.init_process_group(backend)
         if backend == "gloo":
             gloo_groups.append(cast(dist.ProcessGroup, dist.group.WORLD))
-    gloo_groups.append(dist.new_group(backend="gloo"))
+    gloo_groups.append(cast(dist.ProcessGroup, dist.new_group(backend="gloo")))
     return gloo_groups[-1]
 
 

@@ -74,7 +74,7 @@ class Ranks(World):
         return results
 
     def gather(self, value: object) -> list:
-        values = [None] * self.size
+        values: list[object] = [None] * self.size
         dist.all_gather_object(values, value, self.hosts)
         return values
 

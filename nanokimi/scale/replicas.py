@@ -7,6 +7,7 @@ keeps its state, updates it and sends it to the others.
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -101,4 +102,4 @@ class Replicas(Ranks):
         if self.machine.zero_stage == 1:
             sends = [dist.broadcast(p.detach(), self.owners[p], async_op=True) for p in changed]
             for send in sends:
-                send.wait()
+                cast(dist.Work, send).wait()
