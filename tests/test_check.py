@@ -80,7 +80,8 @@ def test_an_apple_gpu_gets_half_precision_only_where_it_is_causal(monkeypatch, v
 def test_the_plain_baseline_does_the_same_work_as_our_muon():
     ours, plain = ([torch.nn.Parameter(torch.zeros(40, 12))] for _ in "12")
     ours[0].grad = plain[0].grad = decaying(40, 12)
-    Muon(ours).step(), bench.plain_muon_step(plain, [torch.zeros(40, 12)])
+    Muon(ours).step()
+    bench.plain_muon_step(plain, [torch.zeros(40, 12)])
     assert relative_error(plain[0], ours[0].detach()) < 1e-3
 
 

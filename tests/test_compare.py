@@ -188,6 +188,14 @@ def test_an_unedited_copy_is_identical_to_the_original(run, text, monkeypatch, k
     assert list(results["unequal_settings"]) == [kind]
 
 
+def test_a_flag_that_overrides_a_variant_is_named(run, capsys):
+    write("slow.py", "momentum = 0.5\nweight_decay = 0.2")  # base.py has a decay too
+    write("plain.py", "")
+    arms_of(["base.py", "--variants=plain.py,slow.py", "--weight_decay=0", "--dropout=0.1"])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "--weight_decay overrides the weight_decay of slow.py" in line
+
+
 def test_an_edited_default_wins_over_the_default_config(text, tmp_path):
     mine = edited_model(tmp_path, "n_layer: int = 2", "n_layer: int = 3")
     arms = arms_of([f"--models=k2,{mine}", f"--dataset={text}"])

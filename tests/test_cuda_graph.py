@@ -24,7 +24,8 @@ def cuda(monkeypatch):
 
 def with_and_without(tiny, **settings):
     eager, graphed = tiny("eager", **settings), tiny("graphed", cuda_graph=True, **settings)
-    train(eager), train(graphed)
+    train(eager)
+    train(graphed)
     assert_same_run(graphed, eager)
 
 

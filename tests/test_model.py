@@ -89,7 +89,8 @@ def test_logits_loss_and_gradients_equal_deepseek_v3(changes):
     logits, loss = model(idx, F.pad(idx[:, 1:], (0, 1), value=-1))
     torch.testing.assert_close(logits, expected.logits, rtol=0, atol=1e-4)
     torch.testing.assert_close(loss, expected.loss)
-    loss.backward(), expected.loss.backward()
+    loss.backward()
+    expected.loss.backward()
     gradients = as_deepseek({name: p.grad for name, p in model.named_parameters()}, model.config)
     expected_gradients = {name: p.grad for name, p in reference.named_parameters()}
     torch.testing.assert_close(gradients, expected_gradients, rtol=0, atol=2e-5)

@@ -102,7 +102,8 @@ def test_kills_during_steps_and_saves_change_nothing(tiny):
         child.join()
         assert child.exitcode == -signal.SIGKILL
         assert folder.draft_folder(Path(killed.out_dir)).exists() == in_save
-    train(straight), train(killed.replace(init_from="resume"))
+    train(straight)
+    train(killed.replace(init_from="resume"))
     assert_same_run(straight, killed)
 
 
@@ -148,7 +149,8 @@ def test_without_out_dir_runs_get_new_folders_and_the_newest_is_found(tiny, tmp_
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match="no run under out/"):
         checkpoint.find("")
-    train(tiny(out_dir="", max_iters=1)), train(tiny(out_dir="", max_iters=2))
+    train(tiny(out_dir="", max_iters=1))
+    train(tiny(out_dir="", max_iters=2))
     train(tiny(out_dir="out/comparison/runs/a", max_iters=3))
     write("out/exported/config.json", '{"model_type": "deepseek_v3"}')
     assert checkpoint.find("").step == 2

@@ -87,7 +87,8 @@ def test_a_rank_may_run_out_of_sequences_and_of_rows(hard, ranks, size, stage):
     odd = dict(batch_size=1, gradient_accumulation_steps=size + 1, n_experts=2, eval_tokens=16)
     odd |= dict(experts_per_token=1, max_iters=3, activation_checkpointing=True, block_size=64)
     alone, shared = hard("alone", **odd), hard("shared", **odd, zero_stage=stage)
-    observed(alone), ranks[size](observed, shared)
+    observed(alone)
+    ranks[size](observed, shared)
     assert_same(shared, alone)
 
 
@@ -127,7 +128,9 @@ def test_master_weights_are_clipped_in_full_precision(hard, ranks, size, stage):
     still = dict(learning_rate=0, max_iters=1, master_weights=True)
     start, plain = hard("start", max_iters=0), hard("plain", **still | dict(master_weights=False))
     shared = hard("shared", **still, zero_stage=stage)
-    observed(start), observed(plain), ranks[size](observed, shared)
+    observed(start)
+    observed(plain)
+    ranks[size](observed, shared)
     name = "blocks.1.attn.q_up.weight"
     ours, expected = (weights_of(cfg)[name] / weights_of(start)[name] for cfg in (shared, plain))
     assert expected.max() < 0.99
@@ -149,7 +152,8 @@ def test_in_fp16_one_ranks_overflow_skips_the_step_on_all(hard, ranks, stage):
 def test_compiling_changes_nothing(hard, ranks, stage, extra):
     chosen = {extra: extra != "compile", "zero_stage": stage, "max_iters": 2, "batch_size": 4}
     eager, traced = hard("eager", **chosen), hard("traced", **chosen)
-    ranks[2](observed, eager), ranks[2](jobs.compiled, traced)
+    ranks[2](observed, eager)
+    ranks[2](jobs.compiled, traced)
     assert_same(traced, eager, atol=0.01 if extra == "master_weights" else 1e-4)
 
 
@@ -252,7 +256,8 @@ def create(params, lr, weight_decay):
 def test_a_plug_in_gets_whole_matrices_or_is_refused(hard, ranks, tmp_path):
     plugin = write(tmp_path / "plugin.py", PLUGIN)
     alone, moved = (hard(name, optimizer=plugin, zero_stage=1) for name in ("alone", "moved"))
-    observed(alone), ranks[3](stopped, moved)
+    observed(alone)
+    ranks[3](stopped, moved)
     resumed = moved.replace(init_from="resume")
     assert_refused(ranks[2](observed, resumed.replace(zero_stage=2)), "cannot run with zero_st")
     ranks[2](observed, resumed)
@@ -270,7 +275,8 @@ def test_a_full_disk_or_a_damaged_file_stops_every_rank(hard, ranks):
     path.write_bytes(whole[:20])
     assert_refused(ranks[2](observed, resumed), path.name)
     path.write_bytes(whole)
-    observed(alone := hard("alone")), ranks[2](observed, resumed)
+    observed(alone := hard("alone"))
+    ranks[2](observed, resumed)
     assert_same(starved, alone)
 
 

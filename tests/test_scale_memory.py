@@ -69,7 +69,8 @@ def test_a_slow_average_does_not_stall(tiny):
 
 def test_every_memory_setting_may_change_on_resuming_and_moments_take_their_bytes(tiny):
     plain, changing = (tiny(name, optimizer="adamw", max_iters=1) for name in ("plain", "changing"))
-    train(plain), train(changing)
+    train(plain)
+    train(changing)
     small = dict(master_weights=True, offload="both", activation_checkpointing=True, zero_stage=3)
     legs = [(small | SMALL_MOMENTS, 3 / 8), (dict(first_moment_dtype="bfloat16"), 6 / 8), ({}, 1)]
     for end, (changes, share) in enumerate(legs, 2):
@@ -135,10 +136,13 @@ def test_the_wrapper_is_the_fp32_optimizer_through_a_schedule_and_a_reload(kind)
         for p, q in zip(model.parameters(), exact.parameters()):
             p.grad = torch.randn_like(p)
             q.grad = p.grad.float()
-        ours.step(), theirs.step(), ours.zero_grad()
+        ours.step()
+        theirs.step()
+        ours.zero_grad()
         assert model.weight.grad is None
         if step < 3:
-            schedules[0].step(), schedules[1].step()
+            schedules[0].step()
+            schedules[1].step()
         if step == 3:
             saved = copy.deepcopy(ours.state_dict())
             model, ours = copy.deepcopy(users_pair(kind))

@@ -140,7 +140,8 @@ def test_a_reset_empties_the_table_after_its_step_also_in_a_resumed_run(speedrun
 
     narrow = dict(ngram_rows=5000, ngram_dim=4, ngram_dropout=0, eval_interval=0)
     kept, emptied = (speedrun(f"{n}", ngram_resets=(n,), **narrow) for n in (7, 6))
-    train(kept), train(emptied)
+    train(kept)
+    train(emptied)
     assert_resumes_exactly(whole := speedrun(ngram_resets=(4,), **narrow))
     assert n_filled(emptied) == 0 < n_filled(whole) < n_filled(kept)
 

@@ -72,7 +72,8 @@ def test_evaluating_and_logging_more_often_changes_no_weight(tiny):
     shared = dict(dropout=0.1, qk_clip=0.5, balance_rate=0.1)
     rarely = tiny("rarely", eval_interval=0, log_interval=0, **shared)
     often = tiny("often", eval_interval=1, log_interval=1, checkpoint_interval=1, **shared)
-    train(rarely), train(often)
+    train(rarely)
+    train(often)
     assert_same_weights(rarely, often)
 
 
@@ -93,7 +94,8 @@ def test_the_loop_is_the_one_that_a_reader_would_write(tiny):
         assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3) > 0.3
         for group in optimizer.param_groups:
             group["lr"] = lr if group["use_muon"] else 2 * lr
-        optimizer.step(), optimizer.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
         assert model.after_step(0.4, 0.1)["max_logit"] > 0.4
     torch.testing.assert_close(weights_of(cfg), model.state_dict())
 
@@ -128,7 +130,8 @@ def test_a_compiled_run_loads_without_compiling(tiny, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda f: real(f, backend=keep))
     torch.compiler.reset()
     compiled, eager = (tiny(str(c), compile=c, n_layer=1, max_iters=2) for c in (True, False))
-    train(compiled), train(eager)
+    train(compiled)
+    train(eager)
     assert calls[0] is calls[1] is not calls[2]  # both steps have one graph, and evaluating another
     calls.clear()
     model, _ = sample.load(compiled.out_dir)
@@ -155,7 +158,8 @@ def test_accumulation_is_the_same_step_as_a_larger_batch(tiny):
     shared = dict(qk_clip=0.5, log_interval=1, max_iters=4, short_context_fraction=0.5)
     whole = tiny("whole", batch_size=6, **shared)
     pieces = tiny("pieces", batch_size=2, gradient_accumulation_steps=3, **shared)
-    train(whole), train(pieces)
+    train(whole)
+    train(pieces)
     assert_same_weights(whole, pieces, atol=1e-4)
     for a, b in zip(lines_of(whole), lines_of(pieces), strict=True):
         for key in ["loss", "grad_norm", "max_logit", "tokens"]:

@@ -121,6 +121,11 @@ class NgramMemory(nn.Module):
         if int(self.step) in self.resets:
             self.table.weight.zero_()
 
+    def skip_resets_if_trained(self) -> None:
+        """Fine-tuning keeps the table, even if the first run stopped before its last reset."""
+        if self.step > 0:
+            self.step.fill_(max(self.resets))
+
 
 class CopyHead(nn.Module):
     """An induction head that need not be learnt: "... A B ... A" suggests B.
@@ -165,8 +170,8 @@ class Model(Kimi):
         """A run calls this once, on the clock, with the tokens of its training split."""
         if self.memory and self.memory.dropout:
             self.memory.count(text)
-        if self.memory and self.memory.resets and self.memory.step > 0:  # fine-tuning keeps it
-            self.memory.step.fill_(max(self.memory.resets))
+        if self.memory and self.memory.resets:
+            self.memory.skip_resets_if_trained()
 
     def after_step(self, qk_clip: float, balance_rate: float) -> dict[str, Tensor]:
         if self.memory and self.memory.resets:

@@ -149,8 +149,8 @@ def settings_for(request: Request, choices: list[Values], flags: Values) -> list
     cfgs = []
     for variant, choice, wanted in zip(variants, choices, asked):
         own = choice | flags
-        for name in sorted(set_by(variant, request, choice).intersection(flags)):
-            note(f"--{name} overrides the {name} of {variant[0]}")
+        if variant:
+            note_overridden(request, variant, choice, flags)
         if has_default_config:  # which must not undo a default that the user has edited
             own = {name: wanted.values[name] for name in request.asked([], choice).given} | own
         cfg = request.loaded(configs + variant, own, as_for(first, wanted))
@@ -161,12 +161,13 @@ def settings_for(request: Request, choices: list[Values], flags: Values) -> list
     return cfgs
 
 
-def set_by(variant: list[str], request: Request, choice: Values) -> set[str]:
-    """Read on top of the shared config files, since those may choose the model."""
+def note_overridden(request: Request, variant: list[str], choice: Values, flags: Values) -> None:
+    """The variant is read on top of the shared config files, since those may choose the model."""
     before = request.asked(request.configs, choice)
     after = request.asked(request.configs + variant, choice)
-    unchanged = {name for name in before.given if before.values.get(name) == after.values.get(name)}
-    return set(after.given) - unchanged
+    for name in sorted(after.given.intersection(flags)):
+        if name not in before.given or before.values.get(name) != after.values.get(name):
+            note(f"--{name} overrides the {name} of {variant[0]}")
 
 
 def as_for(first: Config, asked: Config) -> Values:

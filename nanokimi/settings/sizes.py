@@ -105,7 +105,7 @@ def steps_within(budget: int, settings: Values, n_tokens: int) -> int:
 def against_overfitting(settings: Values, n_tokens: int) -> Values:
     """Both grow with the passes. The decay stops where the weights remember about three."""
     n_passes = passes(settings, n_tokens)
-    # They forget in 1 / (rate * decay) steps, and 1 / (0.02 * 3) is 17.
+    # Weights last 1 / (rate * decay) steps, so three passes at a rate of 0.02 give the 17.
     decay = min(0.03 * n_passes, 17 / steps_per_pass(settings, n_tokens), 1)
     values = {"weight_decay": max(settings["weight_decay"], rounded(decay))}
     if isinstance(settings.get("dropout"), int | float):  # a plug-in's may be anything
@@ -148,7 +148,9 @@ def speedrun_rates(settings: Values) -> Values:
         "adamw_learning_rate": 0.02,
         "sparse_learning_rate": 0.05,
     }
-    return rates | {"weight_decay": 0.3} if settings["init_from"] == "scratch" else rates
+    if settings["init_from"] == "scratch":
+        rates["weight_decay"] = 0.3
+    return rates
 
 
 def speedrun_table(settings: Values, n_tokens: int) -> Values:
